@@ -1,0 +1,52 @@
+"""The command line: arguments and printing.
+
+Each command is a module with `add_arguments(parser)` and `run(arguments) -> int`. Its top level imports nothing heavy.
+"""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from memdet import __version__
+from memdet.errors import MemdetError
+
+COMMANDS = {
+    "train": "train a detector; with no arguments, a short demo",
+    "plan": "predict a run's GPU memory and choose settings that fit",
+    "check": "count a dataset and list its problems",
+    "eval": "score a trained run",
+    "predict": "find objects in images",
+    "export": "write a run as ONNX, or for transformers or detectron2",
+    "presets": "list the models and their settings for each card",
+    "doctor": "check this machine's GPU and PyTorch",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every class or file name
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = _choose_command(words[:1])
+    command = import_module(f"memdet.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"memdet {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    try:
+        return command.run(parser.parse_intermixed_args(words[1:]))
+    except MemdetError as error:
+        print(f"memdet: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _choose_command(first_word: list[str]) -> str:
+    parser = argparse.ArgumentParser(prog="memdet", description="Train ViTDet and YOLOS on one consumer GPU.")
+    parser.add_argument("--version", action="version", version=f"memdet {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser.parse_args(first_word or ["--help"]).command

@@ -1,0 +1,1 @@
+"""Lazy configs, overrides and presets."""

@@ -1,0 +1,1 @@
+"""Datasets: reading, checking, augmenting and batching."""

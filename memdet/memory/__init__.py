@@ -1,0 +1,1 @@
+"""Predicting, choosing and limiting memory."""

@@ -1,0 +1,80 @@
+"""What the rest of memdet knows about a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from memdet.execution import Execution, Target
+from memdet.structures import Detections, Sample
+
+
+class Trainable(nn.Module, ABC):
+    """What the training step and the planner need. The caller opens autocast; the model moves inputs to its device."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @abstractmethod
+    def recomputable(self) -> list[str]:
+        """Name the parts that `Execution.recompute` can hold, in the order in which to give them up."""
+
+    @abstractmethod
+    def batch_key(self, sample: Any) -> Hashable:
+        """Samples with equal keys can share a forward pass without changing each other's result."""
+
+    @abstractmethod
+    def normalisers(self, samples: Sequence[Any]) -> list[float]:
+        """Return these samples' share of what the losses are divided by. Shares add up over a step and over GPUs."""
+
+    @abstractmethod
+    def losses(self, samples: Sequence[Any], normalisers: Sequence[float], execution: Execution) -> dict[str, Tensor]:
+        """Return the share of the step's weighted losses that is due to these samples, which have one `batch_key`."""
+
+    def checked_target(self, target: Target) -> Target:
+        """Try the target's kernels on this model's device, and return it with a fallback where one fails."""
+        return target
+
+
+class DetectionModel(Trainable):
+    """A model of one of memdet's own families."""
+
+    family: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """Plain data from which `memdet.models.build_model` makes this model again.
+
+        Every family has `num_classes`, `image_size` and `max_detections`.
+        """
+
+    @property
+    @abstractmethod
+    def predicts_masks(self) -> bool: ...
+
+    @abstractmethod
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """Return the height and width to which an image is resized for `detect`."""
+
+    @abstractmethod
+    def largest_input(self) -> tuple[int, int]:
+        """Return the height and width of the costliest image that `input_size` can give."""
+
+    @abstractmethod
+    def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Detections]:
+        """Find the objects in resized (3, height, width) uint8 RGB images. The result stays on the model's device."""
+
+    @abstractmethod
+    def depth_of(self, parameter_name: str) -> int | None:
+        """Return 0 for the embeddings, 1 + its index for a ViT block, and None for what follows the blocks."""
+
+    @abstractmethod
+    def load_pretrained(self, source: str, classes: Sequence[str] | None = None) -> list[str]:
+        """Load `coco`, `backbone`, a Hub id, a file or a folder, and return notes for the user.
+
+        With `classes`, this is fine-tuning: class layers made for other classes are reset. Without, all must match.
+        """

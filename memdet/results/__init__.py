@@ -1,0 +1,1 @@
+"""Scoring, prediction, reports and export."""

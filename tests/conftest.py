@@ -1,0 +1,33 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("detectron2_main") and not os.environ.get("MEMDET_DETECTRON2_SOURCE"):
+        pytest.skip("set MEMDET_DETECTRON2_SOURCE to a checkout of detectron2's main branch")
+    if item.get_closest_marker("detectron2") and importlib.util.find_spec("detectron2") is None:
+        if os.environ.get("MEMDET_REQUIRE_DETECTRON2"):
+            pytest.fail("detectron2 is required here, and is not installed")
+        pytest.skip("needs detectron2: see environment.yml")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEMDET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public datasets that docs/development.md describes."""
+    folder = os.environ.get("MEMDET_TEST_DATA")
+    if not folder:
+        pytest.skip("set MEMDET_TEST_DATA to the folder of real datasets")
+    return Path(folder).resolve()
