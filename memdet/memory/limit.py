@@ -1,0 +1,122 @@
+"""Holding a run under a memory limit, and measuring what it uses."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memdet.errors import ConfigError
+from memdet.memory.ledger import Ledger, new_storages
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": KIB, "mib": MIB, "gib": GIB}
+
+# cuDNN swallows a failed workspace allocation and then reports that no plan is left; cuBLAS fails to make its handle.
+OUT_OF_MEMORY_PHRASES = (
+    "out of memory",
+    "unable to find an engine",
+    "unable to find a valid cudnn algorithm",
+    "cudnn_status_alloc_failed",
+    "cudnn_status_internal_error_device_allocation_failed",
+    "cublas_status_alloc_failed",
+    "defaultcpuallocator: can't allocate memory",
+    "defaultcpuallocator: not enough memory",
+)
+
+
+def parse_size(text: str | int) -> int:
+    """Return the bytes in a size such as `9GiB` or `500 MB`. A bare number counts bytes."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmg]i?b|b)?", str(text).strip().lower())
+    size = int(float(match[1]) * UNITS[match[2] or "b"]) if match else 0
+    if size < KIB:  # `9` surely meant gigabytes, and a guess would hide the slip
+        raise ConfigError(f"'{text}' is not a memory size. Give a number with its unit, such as 9GiB or 500MiB.")
+    return size
+
+
+def format_size(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:.2f} GiB" if abs(size_bytes) >= GIB else f"{size_bytes / MIB:.1f} MiB"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in OUT_OF_MEMORY_PHRASES)
+
+
+class MemoryMeter:
+    """A context that enforces a limit and records peaks. It is cheap to enter again and again.
+
+    On CUDA the limit caps the allocator's reserved memory. On the CPU it bounds the live tensors: those that
+    `resident` yields, and all that are made inside the context. Without a limit, the CPU is not measured.
+    """
+
+    def __init__(self, device: torch.device, limit_bytes: int | None, resident: Callable[[], Iterable[Tensor]]) -> None:
+        device = torch.device(device)
+        self.limit_bytes = limit_bytes
+        self._resident = resident
+        self._card: int | None = None
+        if device.type == "cuda":
+            self._card = torch.cuda.current_device() if device.index is None else device.index
+        self._counter = _Counter(limit_bytes) if self._card is None and limit_bytes is not None else None
+        self._open: list[ExitStack] = []
+
+    def __enter__(self) -> "MemoryMeter":
+        with ExitStack() as stack:
+            if self._counter is not None and not self._open:
+                for tensor in self._resident():
+                    self._counter.ledger.add(tensor.untyped_storage())
+                stack.enter_context(self._counter)
+            elif self._card is not None and self.limit_bytes is not None:
+                before = torch.cuda.get_per_process_memory_fraction(self._card)
+                total_bytes = torch.cuda.get_device_properties(self._card).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(1.0, self.limit_bytes / total_bytes), self._card)
+                stack.callback(torch.cuda.set_per_process_memory_fraction, before, self._card)
+            self._open.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.pop().close()
+
+    def take_peaks(self) -> dict[str, int]:
+        """Return the peaks since the last call, or nothing where memory is not measured."""
+        if self._card is not None:
+            peaks = {
+                "peak_memory_bytes": torch.cuda.max_memory_allocated(self._card),
+                "peak_reserved_bytes": torch.cuda.max_memory_reserved(self._card),
+            }
+            torch.cuda.reset_peak_memory_stats(self._card)
+            return peaks
+        if self._counter is None:
+            return {}
+        peak_bytes, self._counter.peak_bytes = self._counter.peak_bytes, 0
+        return {"peak_memory_bytes": peak_bytes}
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self, limit_bytes: int) -> None:
+        super().__init__()
+        self.limit_bytes = limit_bytes
+        self.ledger = Ledger()
+        self.peak_bytes = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        if operator.is_view:
+            return result
+        made = new_storages(result, (args, *kwargs.values()))
+        wanted_bytes = sum(storage.nbytes() for storage in made)
+        if wanted_bytes and self.ledger.live_bytes + wanted_bytes > self.limit_bytes:
+            del result, made  # the traceback would keep them
+            raise torch.OutOfMemoryError(
+                f"Out of memory under train.memory_limit. Tried to allocate {format_size(wanted_bytes)} with "
+                f"{format_size(self.ledger.live_bytes)} of {format_size(self.limit_bytes)} in use."
+            )
+        for storage in made:
+            self.ledger.add(storage)
+        self.peak_bytes = max(self.peak_bytes, self.ledger.live_bytes)
+        return result

@@ -1,0 +1,65 @@
+"""Running detectron2's main branch from an unbuilt checkout, which has ViTDet where release 0.6 does not.
+
+Importing it changes the process for good and hides an installed detectron2, so tests go through `in_subprocess`.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+VARIABLE = "MEMDET_DETECTRON2_SOURCE"
+_CALL = (
+    "import json, pathlib, runpy, sys, detectron2_source; detectron2_source.activate(); "
+    "result = runpy.run_path(sys.argv[1])[sys.argv[2]](*json.loads(sys.argv[3])); print(); print(json.dumps(result))"
+)
+
+
+def source() -> Path | None:
+    return Path(os.environ[VARIABLE]).resolve() if os.environ.get(VARIABLE) else None
+
+
+def activate() -> Path:
+    """Make `import detectron2` give the checkout, with a working model zoo, and return the checkout's folder."""
+    folder = source()
+    if folder is None:
+        raise RuntimeError(f"Set {VARIABLE} to a checkout of detectron2's main branch.")
+    sys.path.insert(0, str(folder))
+    # The zoo finds its configs through pkg_resources, which setuptools has dropped, and only in a built package.
+    absent = "pkg_resources" not in sys.modules and find_spec("pkg_resources") is None
+    if absent:
+        sys.modules["pkg_resources"] = ModuleType("pkg_resources")
+    from detectron2 import model_zoo
+
+    if absent:
+        del sys.modules["pkg_resources"]
+    model_zoo.get_config_file = model_zoo.model_zoo.get_config_file = lambda name: str(folder / "configs" / name)
+    return folder
+
+
+def vitdet_config(name: str) -> Any:
+    """Load one of the published recipes, such as `mask_rcnn_vitdet_b_100ep`."""
+    folder = activate()
+    from detectron2.config import LazyConfig
+
+    return LazyConfig.load(str(folder / "projects" / "ViTDet" / "configs" / "COCO" / f"{name}.py"))
+
+
+def in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a top-level function in a new process that has the checkout. Arguments and result travel as JSON."""
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    finished = subprocess.run(
+        [sys.executable, "-c", _CALL, function.__code__.co_filename, function.__name__, json.dumps(arguments)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+        check=False,
+    )
+    if finished.returncode:
+        raise RuntimeError(f"{function.__name__} failed:\n{finished.stderr}")
+    return json.loads(finished.stdout.splitlines()[-1])
