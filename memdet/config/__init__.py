@@ -1,1 +1,6 @@
 """Lazy configs, overrides and presets."""
+
+from memdet.config.lazy import LazyCall, instantiate, load_config
+from memdet.config.presets import PRESETS, load_preset
+
+__all__ = ["PRESETS", "LazyCall", "instantiate", "load_config", "load_preset"]

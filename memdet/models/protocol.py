@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from memdet.execution import Execution, Target
-from memdet.structures import Detections, Sample
+from memdet.structures import Detections
 
 
 class Trainable(nn.Module, ABC):
@@ -72,9 +72,14 @@ class DetectionModel(Trainable):
     def depth_of(self, parameter_name: str) -> int | None:
         """Return 0 for the embeddings, 1 + its index for a ViT block, and None for what follows the blocks."""
 
+    def warnings_for(self, most_objects: int) -> list[str]:
+        """Say what this model cannot do on data whose densest image has so many objects."""
+        return []
+
     @abstractmethod
-    def load_pretrained(self, source: str, classes: Sequence[str] | None = None) -> list[str]:
+    def load_pretrained(self, source: str, classes: Sequence[str], may_reset: bool = True) -> list[str]:
         """Load `coco`, `backbone`, a Hub id, a file or a folder, and return notes for the user.
 
-        With `classes`, this is fine-tuning: class layers made for other classes are reset. Without, all must match.
+        Class layers that know all of `classes` are kept. With `may_reset`, as for fine-tuning, what the weights lack
+        starts from random values; without, that is an error.
         """

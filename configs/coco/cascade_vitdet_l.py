@@ -1,0 +1,4 @@
+from ..common.published import vitdet_recipe
+from ..vitdet.cascade_vitdet_l import dataloader, model, optimizer, train
+
+lr_multiplier = vitdet_recipe(dataloader, optimizer, train)

@@ -1,0 +1,6 @@
+"""The keys of `dataloader`. Each family adds its augmentation."""
+
+dataloader = dict(
+    dataset=dict(source=None, format="auto", crowd="auto", val_fraction=0.2, skip_bad_images=False),
+    train=dict(total_batch_size=8, num_workers="auto", augmentation=None),
+)

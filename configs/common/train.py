@@ -1,0 +1,25 @@
+"""The keys of `train`. docs/configs.md explains each."""
+
+train = dict(
+    # The recipe: these decide what is learned.
+    init_checkpoint="coco",
+    image_size=1024,
+    epochs=None,
+    max_iter=None,  # wins over epochs
+    freeze_blocks=0,
+    clip_grad_norm=None,
+    seed=0,
+    # Memory and precision.
+    device="auto",
+    gpu="auto",
+    amp=dict(enabled="auto", dtype="auto"),
+    micro_batch_size="auto",
+    checkpointing="auto",
+    optimizer_state="auto",
+    memory_limit=None,
+    # What is written, and when.
+    output_dir="auto",
+    eval_period="auto",
+    log_period=20,
+    checkpointer=dict(period="auto", max_to_keep=2),
+)

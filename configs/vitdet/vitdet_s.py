@@ -1,0 +1,17 @@
+"""memdet's own small ViTDet: DINOv2-small under light heads. It trains even on a CPU."""
+
+from .vitdet_b import dataloader, lr_multiplier, model, optimizer, train
+
+model.update(width=384, heads=6, position_grid=37, global_up_to=640, square_pad=False, drop_path=0.0)
+model.update(channels=128, anchor_size=None, rpn_convs=1, pre_nms_topk=[1000, 1000], post_nms_topk=[500, 500])
+model.update(roi_samples=128, box_convs=0, box_fcs=[512, 512], mask_convs=2, mask_channels=64)
+model.update(coco_weights="", backbone_weights="facebook/dinov2-small")
+
+dataloader.train.total_batch_size = 2
+dataloader.train.augmentation.update(min_scale=0.7, max_scale=1.3, keep_aspect=True)
+
+# New heads need a high rate, and DINOv2's features survive only a low one.
+optimizer.lr = 6e-4
+optimizer.params.update(layer_decay=0.9, backbone_factor=0.08)
+optimizer.weight_decay = 0.05
+train.update(init_checkpoint="backbone", image_size=640)

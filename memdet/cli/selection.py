@@ -1,0 +1,32 @@
+"""The SELECT flags, which `train` and `plan` share."""
+
+import argparse
+from typing import Any
+
+NAMES = ("preset", "config_file", "recipe", "gpu", "data", "weights", "batch_size", "micro_batch", "overrides")
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--preset", metavar="NAME", help="a model, such as vitdet_b or vitdet_b_12gb; see `memdet presets`"
+    )
+    source.add_argument("--config-file", metavar="FILE", help="a lazy config")
+    parser.add_argument("--recipe", choices=("finetune", "coco"), help="the preset's defaults, or its published recipe")
+    parser.add_argument("--gpu", metavar="G", help="a size in GB, a card's name, or auto (the default)")
+    parser.add_argument("--data", metavar="DATA", help="a dataset's folder, label file or registered name")
+    parser.add_argument("--weights", metavar="W", help="coco, backbone, none, a Hub id, a file, a folder or a run")
+    parser.add_argument("--batch-size", metavar="N", type=int, help="images per optimizer step; changes the recipe")
+    parser.add_argument(
+        "--micro-batch", metavar="N", type=_number_or_auto, help="images per pass; changes only the cost"
+    )
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.epochs=12")
+
+
+def selection_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags as keyword arguments of `memdet.train` and `memdet.plan`."""
+    return {name: getattr(arguments, name) for name in NAMES}
+
+
+def _number_or_auto(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text

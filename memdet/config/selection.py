@@ -1,0 +1,112 @@
+"""From what the user chose (a preset or a file, flags, overrides) to one config."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from memdet.config.lazy import load_config, target_of
+from memdet.config.overrides import FLAGS, apply_override, parse_overrides
+from memdet.config.presets import configs_folder, load_preset, split_preset
+from memdet.config.settings import Settings
+from memdet.errors import ConfigError
+from memdet.models.protocol import DetectionModel
+
+SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
+PathOrName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The command line's SELECT flags and overrides."""
+
+    preset: str | None = None
+    config_file: PathOrName | None = None
+    recipe: str | None = None
+    gpu: str | float | None = None
+    data: PathOrName | None = None
+    weights: PathOrName | None = None
+    batch_size: int | None = None
+    micro_batch: int | str | None = None
+    overrides: Sequence[str] | Mapping[str, Any] = ()
+
+    def changes(self) -> dict[str, Any]:
+        """Return the flags and the overrides alike, by config key."""
+        flags = {key: getattr(self, flag[2:].replace("-", "_")) for key, flag in FLAGS.items()}
+        changes = parse_overrides({key: value for key, value in flags.items() if value is not None})
+        for key, value in parse_overrides(self.overrides).items():
+            if str(changes.setdefault(key, value)) != str(value):
+                raise ConfigError(f"{FLAGS[key]} {changes[key]} and {key}={value} set the same thing. Give only one.")
+        return changes
+
+
+@dataclass(frozen=True)
+class Resolved:
+    name: str  # the preset, or the config file's stem
+    config: DictConfig
+    explicit: frozenset[str] = frozenset()  # the keys that flags and overrides set
+    notes: list[str] = field(default_factory=list)
+
+
+def resolve(selection: Selection) -> Resolved:
+    changes = selection.changes()
+    name, config = _load(selection, changes)
+    _complete(config, selection.config_file or name)
+    batch_before = Settings.of(config).total_batch_size
+    for key, value in changes.items():
+        apply_override(config, key, value)
+    if changes.get("train.epochs") is not None and "train.max_iter" not in changes:
+        config.train.max_iter = None
+    batch = Settings.of(config).total_batch_size
+    notes = _follow_batch(config, batch_before, batch, changes) if batch != batch_before else []
+    return Resolved(name, config, frozenset(changes), notes)
+
+
+def _load(selection: Selection, changes: Mapping[str, Any]) -> tuple[str, DictConfig]:
+    if selection.config_file is not None:
+        if selection.preset or selection.recipe:
+            raise ConfigError("--config-file goes without --preset and --recipe. A config file can load a preset.")
+        return Path(selection.config_file).stem, load_config(selection.config_file)
+    preset = selection.preset or "demo"
+    name, tier = split_preset(preset)
+    if tier and str(changes.get("train.gpu", tier)).lower().removesuffix("gb") != tier:
+        raise ConfigError(f"--preset {preset} means --gpu {tier}, but --gpu is {changes['train.gpu']}. Give only one.")
+    return name, load_preset(preset, selection.recipe or "finetune")
+
+
+def _complete(config: DictConfig, source: PathOrName) -> None:
+    """Check that a config is whole, and give it the `train` keys that it leaves out."""
+    if missing := [name for name in SECTIONS if name not in config]:
+        raise ConfigError(f"{source} does not define {', '.join(missing)}. A config has {', '.join(SECTIONS)}.")
+    model = target_of(config.model)
+    if not (isinstance(model, type) and issubclass(model, DetectionModel)):
+        raise ConfigError(f"{source}: `model` is not one of memdet's models.")
+    _fill(config.train, load_config(configs_folder() / "common" / "train.py").train)
+
+
+def _fill(node: DictConfig, defaults: DictConfig) -> None:
+    for key, default in defaults.items():
+        if key not in list(node):
+            node[key] = default
+        elif OmegaConf.is_dict(default) and OmegaConf.is_dict(node[key]):
+            _fill(node[key], default)
+
+
+def _follow_batch(config: DictConfig, before: int, after: int, changes: Mapping[str, Any]) -> list[str]:
+    """Keep the epochs, and scale the rate by the square root of the ratio, as suits Adam."""
+    effects = []
+    if "train.max_iter" not in changes:
+        effects.append("the epochs are kept")
+        if config.train.max_iter is not None:
+            config.train.max_iter = max(round(config.train.max_iter * before / after), 1)
+    if "optimizer.lr" not in changes:
+        rate = config.optimizer.lr
+        config.optimizer.lr = rate * (after / before) ** 0.5
+        effects.append(f"the learning rate goes from {rate:.3g} to {config.optimizer.lr:.3g}")
+    notes = [f"The total batch is {after} instead of {before}: {', and '.join(effects) or 'nothing else changes'}."]
+    if after < before:
+        notes.append(f"To save memory alone, --micro-batch {after} saves as much without changing the recipe.")
+    return notes

@@ -1,0 +1,124 @@
+"""The keys that the engine reads, checked once."""
+
+import math
+import re
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from memdet.errors import ConfigError
+from memdet.execution import OptimizerState
+from memdet.memory.limit import parse_size
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None stands for `auto` where a key takes it, and otherwise for a key that is not set."""
+
+    total_batch_size: int
+    max_iter: int | None
+    epochs: float | None
+    image_size: int | None
+    freeze_blocks: int
+    clip_grad_norm: float | None
+    seed: int
+    init_checkpoint: str
+
+    device: str
+    gpu: str
+    amp: bool | None
+    amp_dtype: str | None
+    micro_batch_size: int | None
+    checkpointing: int | str | None  # a number of parts, or "full"
+    optimizer_state: OptimizerState | None
+    memory_limit_bytes: int | None
+    num_workers: int | None
+
+    output_dir: str | None
+    eval_period: int | None
+    log_period: int
+    checkpoint_period: int | None
+    checkpoints_kept: int
+
+    @classmethod
+    def of(cls, config: DictConfig) -> "Settings":
+        keys = _Keys(config)
+        if keys.get("train.max_iter") is None and keys.get("train.epochs") is None:
+            raise ConfigError("The run has no length: set train.epochs or train.max_iter.")
+        keys.number("optimizer.lr", least=0)
+        checkpointing = keys.get("train.checkpointing") or "none"
+        limit, output_dir = keys.get("train.memory_limit"), keys.get("train.output_dir")
+        return cls(
+            total_batch_size=keys.whole("dataloader.train.total_batch_size", least=1),
+            max_iter=keys.whole("train.max_iter", least=1, optional=True),
+            epochs=keys.number("train.epochs", optional=True),
+            image_size=keys.whole("train.image_size", least=32, optional=True),
+            freeze_blocks=keys.whole("train.freeze_blocks", least=0),
+            clip_grad_norm=keys.number("train.clip_grad_norm", least=0, optional=True) or None,
+            seed=keys.whole("train.seed", least=0),
+            init_checkpoint=str(keys.get("train.init_checkpoint") or "none"),
+            device=keys.device("train.device"),
+            gpu=str(keys.get("train.gpu") or "auto"),
+            amp=keys.choice("train.amp.enabled", "auto", True, False),
+            amp_dtype=keys.choice("train.amp.dtype", "auto", "bf16", "fp16"),
+            micro_batch_size=keys.whole("train.micro_batch_size", least=1, words=("auto",)),
+            checkpointing=0
+            if checkpointing == "none"
+            else keys.whole("train.checkpointing", least=0, words=("auto", "none", "full")),
+            optimizer_state=keys.choice("train.optimizer_state", "auto", "fp32", "8bit"),
+            memory_limit_bytes=None if limit is None else parse_size(str(limit)),
+            num_workers=keys.whole("dataloader.train.num_workers", least=0, words=("auto",)),
+            output_dir=None if output_dir in (None, "", "auto") else str(output_dir),
+            eval_period=keys.whole("train.eval_period", least=0, words=("auto",)),
+            log_period=keys.whole("train.log_period", least=1),
+            checkpoint_period=keys.whole("train.checkpointer.period", least=0, words=("auto",)),
+            checkpoints_kept=keys.whole("train.checkpointer.max_to_keep", least=1),
+        )
+
+
+@dataclass(frozen=True)
+class _Keys:
+    config: DictConfig
+
+    def get(self, key: str) -> Any:
+        return OmegaConf.select(self.config, key)
+
+    def whole(self, key: str, least: int, words: tuple[str, ...] = (), optional: bool = False) -> Any:
+        value = self.get(key)
+        if value in words or (optional and value is None):
+            return None if value == "auto" else value
+        if not _is_number(value) or value != int(value) or value < least:
+            raise _refusal(key, value, [*words, f"a whole number of at least {least}"])
+        return int(value)
+
+    def number(self, key: str, least: float | None = None, optional: bool = False) -> Any:
+        value = self.get(key)
+        if optional and value is None:
+            return None
+        if not _is_number(value) or (value <= 0 if least is None else value < least):
+            raise _refusal(key, value, ["a positive number" if least is None else f"a number of at least {least}"])
+        return value
+
+    def choice(self, key: str, *choices: Any) -> Any:
+        value = self.get(key)
+        if value not in choices:
+            raise _refusal(key, value, [str(choice) for choice in choices])
+        return None if value == "auto" else value
+
+    def device(self, key: str) -> str:
+        value = self.get(key)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+            raise _refusal(key, value, ["auto", "cpu", "cuda", "cuda:N"])
+        return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _refusal(key: str, value: Any, accepted: list[str]) -> ConfigError:
+    listed = " or ".join(filter(None, [", ".join(accepted[:-1]), accepted[-1]]))
+    nearest = get_close_matches(str(value).lower(), [word for word in accepted if " " not in word], n=1)
+    return ConfigError(f"{key} is {value!r}, but takes {listed}." + "".join(f" Did you mean {n}?" for n in nearest))

@@ -1,0 +1,40 @@
+"""Which device a run uses, and in what precision."""
+
+import torch
+
+from memdet.config.settings import Settings
+from memdet.errors import ConfigError
+from memdet.execution import Precision, Target
+
+NATIVE_BF16 = (8, 0)  # older cards emulate it, and their attention then falls back to the quadratic kernel
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = torch.device("cuda" if name == "auto" else name).index or 0
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"train.device is {name}, but PyTorch finds no such GPU. `memdet doctor` says why; "
+            "train.device=cpu trains without one."
+        )
+    return torch.device("cuda", index)
+
+
+def target_for(settings: Settings, capability: tuple[int, int] | None) -> Target:
+    """Return the target for a card of this compute capability, or with None for the CPU."""
+    if capability is None:
+        return Target("cpu", precision=_precision(settings, on_by_default=False, has_bf16=True))
+    return Target("cuda", capability, precision=_precision(settings, True, capability >= NATIVE_BF16))
+
+
+def target_of_device(settings: Settings, device: torch.device) -> Target:
+    return target_for(settings, torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+
+
+def _precision(settings: Settings, on_by_default: bool, has_bf16: bool) -> Precision:
+    if not (on_by_default or settings.amp_dtype if settings.amp is None else settings.amp):
+        return "fp32"
+    if settings.amp_dtype == "bf16" and not has_bf16:
+        raise ConfigError("train.amp.dtype is bf16, which this card lacks. Use auto or fp16.")
+    return "fp16" if settings.amp_dtype == "fp16" or not has_bf16 else "bf16"

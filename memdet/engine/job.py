@@ -1,0 +1,83 @@
+"""What the loop and the planner need from a config, whoever's model and data it describes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from memdet.config.settings import Settings
+from memdet.execution import Execution
+from memdet.models.protocol import Trainable
+from memdet.results.report import Reporter
+from memdet.results.run import save_weights
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: dict[str, float | None]
+    details: Any = None  # what the job's `show_validation` needs
+
+    @property
+    def merit(self) -> float | None:
+        """The figure that picks the best weights: the mean of box and mask AP."""
+        known = [score for name in ("bbox/AP", "segm/AP") if (score := self.scores.get(name)) is not None]
+        return sum(known) / len(known) if known else None
+
+
+class Job(ABC):
+    name: str
+    config: DictConfig  # complete: what comes from the data has been filled in
+    settings: Settings
+    classes: list[str]
+    notes: list[str]
+
+    @abstractmethod
+    def build_model(self) -> Trainable:
+        """Return the model with random weights, in training mode, its frozen blocks frozen."""
+
+    @abstractmethod
+    def load_weights(self, model: Trainable, fine_tuning: bool) -> list[str]:
+        """Load `train.init_checkpoint`, and return notes for the user."""
+
+    @abstractmethod
+    def batches(
+        self, start_step: int, device: torch.device, rank: int = 0, world_size: int = 1
+    ) -> Generator[list[Any], None, None]:
+        """Yield this rank's samples of each step, without end."""
+
+    @abstractmethod
+    def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
+        """Score the model. After each image, call `on_image` with the number of images in all."""
+
+    @abstractmethod
+    def worst_samples(self, count: int) -> list[Any]:
+        """Return samples of the largest shape that the augmentation makes, as crowded as the densest image."""
+
+    @abstractmethod
+    def worst_evaluation(self, model: Trainable, execution: Execution) -> None:
+        """Run the model as `validate` does, on the costliest image."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, str]:
+        """Describe the model and the data for the start of the log, by label."""
+
+    @abstractmethod
+    def describe(self, samples: list[Any]) -> str:
+        """Name the image that costs most among these."""
+
+    def save_weights(self, model: Trainable, path: Path) -> None:
+        save_weights(path, model.state_dict())
+
+    def show_samples(self, reporter: Reporter, samples: list[Any]) -> None:
+        """Put training samples into the report, if they can be drawn."""
+        return None
+
+    def show_validation(
+        self, reporter: Reporter, iteration: int, validation: Validation, is_best: bool, is_final: bool
+    ) -> None:
+        """Put a validation's details into the report, if it has any."""
+        return None

@@ -1,0 +1,85 @@
+"""What a run tells: the console, log.txt and metrics.json."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from memdet.memory.limit import format_size
+
+METRICS_FILE, LOG_FILE = "metrics.json", "log.txt"
+HEADLINE_SCORES = ("AP", "AP50", "AP75")
+
+
+class Journal:
+    """On a terminal, a progress bar under the messages; in a pipe, plain lines."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn()
+        status = TextColumn("{task.fields[status]}", markup=False)
+        self.bars = Progress(*columns, status, console=self.console, transient=True)
+
+    def say(self, message: str) -> None:
+        self.console.print(message)
+        self._log(message)
+
+    def say_table(self, rows: Mapping[str, str]) -> None:
+        width = max(map(len, rows))
+        for label, text in rows.items():
+            self.say(f"  {label:<{width}}  {text}")
+
+    def say_scores(self, heading: str, scores: Mapping[str, float | None], per_class: bool) -> None:
+        self.say(heading)
+        rows = {}
+        for task in dict.fromkeys(name.partition("/")[0] for name in scores):
+            own = {name.partition("/")[2]: score for name, score in scores.items() if name.startswith(f"{task}/")}
+            shown = [name for name in own if name in HEADLINE_SCORES or (per_class and name.startswith("AP-"))]
+            rows[task] = "  ".join(f"{name} {'-' if own[name] is None else f'{own[name]:.1f}'}" for name in shown)
+        if rows:
+            self.say_table(rows)
+
+    def say_step(self, step: int, steps: int, status: str) -> None:
+        line = f"step {step}/{steps}  {status}"
+        (self._log if self.console.is_terminal else self.say)(line)
+
+    def record(self, iteration: int, values: Mapping[str, Any]) -> None:
+        """Append a line to metrics.json. As in detectron2, the first step is iteration 0."""
+        finite = {name: None if value is None or not math.isfinite(value) else value for name, value in values.items()}
+        with (self.folder / METRICS_FILE).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"iteration": iteration, **finite}) + "\n")
+
+    @contextmanager
+    def bar(self, name: str) -> Iterator[Callable[..., None]]:
+        """Yield a function that takes `total`, `completed` or `advance`, and `status`."""
+        task, outermost = self.bars.add_task(name, total=None, status=""), not self.bars.live.is_started
+        if outermost and self.console.is_terminal:
+            self.bars.start()
+        try:
+            yield lambda **fields: self.bars.update(task, **fields)
+        finally:
+            self.bars.remove_task(task)
+            if outermost and self.console.is_terminal:
+                self.bars.stop()
+
+    def _log(self, message: str) -> None:
+        with (self.folder / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"[{datetime.now():%Y-%m-%d %H:%M:%S}] {message}\n")
+
+
+def format_status(values: Mapping[str, float], images: int, steps_left: int, ram_bytes: int) -> str:
+    """Return loss, speed, memory and the time left, on one line."""
+    memory = f"RAM {format_size(ram_bytes)}"
+    if "peak_memory_bytes" in values:
+        memory = f"allocated {format_size(values['peak_memory_bytes'])}"
+    if "peak_reserved_bytes" in values:
+        memory += f", reserved {format_size(values['peak_reserved_bytes'])}"
+    speed, left = images / values["time"], timedelta(seconds=round(steps_left * values["time"]))
+    return f"loss {values.get('total_loss', math.nan):.3f}  lr {values['lr']:.2e}  {speed:.3g} images/s  {memory}  ETA {left}"

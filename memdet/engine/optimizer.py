@@ -1,0 +1,108 @@
+"""Parameter groups, and the optimizer with its gradients and state in place from the start."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memdet.config.lazy import instantiate, target_of
+from memdet.errors import ConfigError
+from memdet.execution import OptimizerState
+from memdet.models.protocol import DetectionModel
+
+ADAM_ARGUMENTS = ("lr", "betas", "eps", "weight_decay")
+
+
+def parameter_groups(
+    model: DetectionModel, base_lr: float, layer_decay: float = 1.0, backbone_factor: float = 1.0
+) -> list[dict[str, Any]]:
+    """Group the trained parameters by rate and weight decay.
+
+    The ViT's rate is `backbone_factor` times the heads', times `layer_decay` once more for each block from its end.
+    Norms and absolute positions do not decay, as in ViTDet's recipe.
+    """
+    if layer_decay <= 0 or backbone_factor < 0:
+        raise ConfigError("optimizer.params.layer_decay must be positive, and backbone_factor must not be negative.")
+    depths = {name: model.depth_of(name) for name, _ in model.named_parameters()}
+    after_last = 1 + max(depth or 0 for depth in depths.values())
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        depth = depths[name]
+        factor = 1.0 if depth is None else backbone_factor * layer_decay ** (after_last - depth)
+        is_norm = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.LayerNorm)
+        decays = not (is_norm or name.endswith(("pos_embed", "position_embeddings", "_token", "_tokens")))
+        if parameter.requires_grad:
+            groups.setdefault((factor, decays), []).append(parameter)
+    return [
+        {"params": parameters, "lr": base_lr * factor, **({} if decays else {"weight_decay": 0.0})}
+        for (factor, decays), parameters in groups.items()
+    ]
+
+
+def build_optimizer(config: DictConfig, model: nn.Module, state: OptimizerState = "fp32") -> Optimizer:
+    """Build the config's `optimizer`. Step 1 then needs as much memory as any other, and an update needs none."""
+    groups = instantiate(config.params, model=model)
+    is_adamw = target_of(config) is torch.optim.AdamW
+    if state == "8bit" and not is_adamw:
+        raise ConfigError("train.optimizer_state=8bit needs the optimizer to be torch.optim.AdamW.")
+    try:
+        if state == "8bit":
+            optimizer = _eight_bit_adamw(
+                groups, {key: instantiate(config[key]) for key in ADAM_ARGUMENTS if key in config}
+            )
+        else:
+            # The unfused form on CUDA briefly holds another four bytes for every parameter.
+            fused = {"fused": True} if is_adamw and not {"fused", "foreach"} & set(config) else {}
+            optimizer = instantiate(config, params=groups, **fused)
+    except (ValueError, TypeError, IndexError) as error:
+        raise ConfigError(f"The optimizer cannot be built from `optimizer`: {error}") from error
+    for group in optimizer.param_groups:
+        group["initial_lr"] = group["lr"]
+        if type(optimizer) is torch.optim.AdamW and group["fused"] and not group["amsgrad"]:
+            optimizer.state.update({parameter: _adam_state(parameter) for parameter in group["params"]})
+    hold_gradients(optimizer)
+    return optimizer
+
+
+def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+
+
+def hold_gradients(optimizer: Optimizer) -> None:
+    """Give every parameter a gradient, so that its update does not depend on whether some image reached it."""
+    for parameter in trained_parameters(optimizer):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+
+
+def set_rates(optimizer: Optimizer, multiplier: float) -> float:
+    """Scale every group's initial rate, and return the highest."""
+    for group in optimizer.param_groups:
+        group["lr"] = group["initial_lr"] * multiplier
+    return max(group["lr"] for group in optimizer.param_groups)
+
+
+def resident_tensors(model: nn.Module, optimizer: Optimizer) -> Iterator[Tensor]:
+    """Yield what stays on the device between steps."""
+    yield from model.parameters()
+    yield from model.buffers()
+    yield from (parameter.grad for parameter in model.parameters() if parameter.grad is not None)
+    yield from (value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor))
+
+
+def _adam_state(parameter: Tensor) -> dict[str, Tensor]:
+    step = torch.zeros((), dtype=torch.float32, device=parameter.device)
+    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+
+
+def _eight_bit_adamw(groups: Any, arguments: dict[str, Any]) -> Optimizer:
+    from bitsandbytes.optim import AdamW8bit
+
+    optimizer = AdamW8bit(groups, **arguments)
+    for group_index, group in enumerate(optimizer.param_groups):
+        for index, parameter in enumerate(group["params"]):
+            optimizer.init_state(group, parameter, group_index, index)
+    return optimizer

@@ -1,0 +1,96 @@
+"""When memory runs out anyway: the same work again, in smaller pieces."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from memdet.engine.optimizer import hold_gradients
+from memdet.engine.step import Learner
+from memdet.errors import DoesNotFitError
+from memdet.execution import MemorySettings
+from memdet.memory.limit import MemoryMeter, is_out_of_memory
+
+Result = TypeVar("Result")
+RECIPE_LEVERS = "lower train.image_size, raise train.freeze_blocks, or take a smaller preset"
+
+
+class Recovery:
+    """Runs steps and evaluations under the meter. `memory` only ever gets leaner."""
+
+    def __init__(
+        self, learner: Learner, memory: MemorySettings, meter: MemoryMeter, say: Callable[[str], None]
+    ) -> None:
+        self.learner, self.memory, self.meter, self.say = learner, memory, meter, say
+        self._evaluate_without_gradients = False
+
+    def accumulate(
+        self,
+        samples: Sequence[Any],
+        normalisers: Sequence[float],
+        describe: Callable[[], str],
+        worst_case: bool = False,
+    ) -> dict[str, Tensor]:
+        """Do `Learner.accumulate`, which starts by dropping any partial gradients. `describe` names the images."""
+        before = self.memory
+        while True:
+            losses, failure = self._attempt(
+                lambda: self.learner.accumulate(samples, normalisers, self.memory, worst_case)
+            )
+            if losses is not None:
+                break
+            leaner = self._leaner(len(samples))
+            if leaner is None:
+                eight_bit = "" if self.memory.optimizer_state == "8bit" else "Set train.optimizer_state=8bit, "
+                raise DoesNotFitError(
+                    f"Out of memory on {describe()}, even one image at a time with everything recomputed. {failure}\n"
+                    f"{eight_bit or 'Free some memory, '}{RECIPE_LEVERS}."
+                )
+            self.memory = leaner
+        if self.memory != before:
+            parts = len(self.learner.model.recomputable())
+            self.say(
+                f"Memory ran out, so the step was redone with micro-batch {self.memory.micro_batch_size} and "
+                f"{self.memory.recomputed} of {parts} parts recomputed. Training goes on so; the result is unchanged."
+            )
+        return losses
+
+    def evaluate(self, evaluation: Callable[[], Result]) -> Result:
+        """Evaluation takes one image at a time already, so what is left to give up is the gradients' memory."""
+        if not self._evaluate_without_gradients:
+            result, _ = self._attempt(evaluation)
+            if result is not None:
+                return result
+            self._evaluate_without_gradients = True
+            self.say("Memory ran out in evaluation, so it is redone with the gradients released.")
+        self.learner.optimizer.zero_grad(set_to_none=True)
+        result, failure = self._attempt(evaluation)
+        hold_gradients(self.learner.optimizer)
+        if result is None:
+            raise DoesNotFitError(f"Out of memory {failure}\nLower model.max_detections, {RECIPE_LEVERS}.")
+        return result
+
+    def _leaner(self, images: int) -> MemorySettings | None:
+        micro_batch, parts = min(self.memory.micro_batch_size, images), len(self.learner.model.recomputable())
+        if micro_batch > 1:
+            return replace(self.memory, micro_batch_size=micro_batch // 2)
+        if self.memory.recomputed < parts:
+            return replace(self.memory, micro_batch_size=1, recomputed=(self.memory.recomputed + parts + 1) // 2)
+        return None
+
+    def _attempt(self, work: Callable[[], Result]) -> tuple[Result | None, str]:
+        """Return the result, or None and the allocator's complaint."""
+        try:
+            with self.meter:
+                return work(), ""
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            failure = str(error).partition(" If reserved")[0]
+        # Only here, past the handler, does no traceback keep the failed pass's activations alive.
+        gc.collect()
+        torch.cuda.empty_cache()
+        return None, failure

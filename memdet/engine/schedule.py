@@ -1,0 +1,45 @@
+"""Learning-rate multipliers, as functions of the share of the run that is done, so they follow its length."""
+
+from collections.abc import Sequence
+
+from fvcore.common.param_scheduler import (
+    CompositeParamScheduler,
+    CosineParamScheduler,
+    LinearParamScheduler,
+    MultiStepParamScheduler,
+    ParamScheduler,
+)
+
+from memdet.errors import ConfigError
+
+WARMUP_START = 0.001
+# Adam's first steps are large, however short the run. But a run is never mostly warm-up.
+LEAST_WARMUP_STEPS, LARGEST_FLOOR_SHARE = 20, 0.25
+
+
+def warmup_cosine(max_iter: int, warmup_share: float = 0.05, final: float = 0.01) -> ParamScheduler:
+    """Rise linearly, then fall along a cosine to `final`."""
+    return _with_warmup(CosineParamScheduler(1.0, final), max_iter, warmup_share)
+
+
+def warmup_steps(
+    max_iter: int, warmup_share: float, milestones: Sequence[float], factor: float = 0.1
+) -> ParamScheduler:
+    """Rise linearly, then drop by `factor` at each milestone, given as a share of the run."""
+    resolution = 10**9
+    steps = MultiStepParamScheduler(
+        [factor**drops for drops in range(len(milestones) + 1)],
+        milestones=[*(round(share * resolution) for share in milestones), resolution],
+    )
+    return _with_warmup(steps, max_iter, warmup_share)
+
+
+def _with_warmup(schedule: ParamScheduler, max_iter: int, share: float) -> ParamScheduler:
+    if not 0 <= share < 1:
+        raise ConfigError(f"lr_multiplier.warmup_share is {share}, but is a share of the run: at least 0, less than 1.")
+    floor = min(LEAST_WARMUP_STEPS, int(LARGEST_FLOOR_SHARE * max_iter)) if share else 0
+    length = min(max(round(share * max_iter), floor), max_iter - 1) / max_iter
+    if not length:
+        return schedule
+    rise = LinearParamScheduler(WARMUP_START, schedule(length))
+    return CompositeParamScheduler([rise, schedule], [length, 1 - length], ["rescaled", "fixed"])

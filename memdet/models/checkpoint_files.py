@@ -1,0 +1,67 @@
+"""Reading tensors from safetensors, PyTorch and detectron2 files, without running any code in them."""
+
+import _codecs
+import pickle
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from memdet.errors import WeightsError
+
+# All that a pickle of NumPy arrays refers to. NumPy 2 renamed `core` to `_core`, so they are found by use.
+_ARRAY_PARTS: dict[tuple[str, str], Any] = {
+    ("numpy", "ndarray"): np.ndarray,
+    ("numpy", "dtype"): np.dtype,
+    ("numpy.core.multiarray", "_reconstruct"): np.zeros(1).__reduce__()[0],
+    ("numpy.core.multiarray", "scalar"): np.float32(0).__reduce__()[0],
+    ("numpy.core.numeric", "_frombuffer"): np.zeros(1).__reduce_ex__(5)[0],
+    ("collections", "OrderedDict"): OrderedDict,
+    ("_codecs", "encode"): _codecs.encode,
+}
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return _ARRAY_PARTS[module.replace("numpy._core", "numpy.core"), name]
+        except KeyError:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, and only arrays are loaded") from None
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        content = _read(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if "Weights only load failed" in cause:
+            cause = "it holds more than tensors and plain values, or is no checkpoint"
+        raise WeightsError(f"{path} cannot be read as weights: {cause}.") from error
+    for wrapper in ("model", "state_dict"):
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+            content = content[wrapper]
+    items = content.items() if isinstance(content, Mapping) else ()
+    tensors = {
+        str(name).removeprefix("module."): value if isinstance(value, Tensor) else torch.tensor(value)
+        for name, value in items
+        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "fiub")
+    }
+    if not tensors:
+        raise WeightsError(f"{path} holds no named tensors.")
+    return tensors
+
+
+def _read(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return load_file(path)
+    if path.suffix.lower() == ".pkl":
+        with path.open("rb") as file:
+            return _ArrayUnpickler(file, encoding="latin1").load()
+    return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,53 @@
+"""The base of each family's constructor arguments."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+from memdet.errors import ConfigError
+
+AnySpec = TypeVar("AnySpec", bound="Spec")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Runs store these fields, so a new one needs a default that keeps older runs as they were."""
+
+    num_classes: int = 80
+    max_detections: int = 100
+    width: int = 768
+    depth: int = 12
+    heads: int = 12
+    coco_weights: str = ""  # what `--weights coco` loads
+    backbone_weights: str = ""  # what `--weights backbone` loads
+
+    def __post_init__(self) -> None:
+        self.require_at_least(1, "num_classes", "max_detections", "width", "depth", "heads")
+        if self.width % self.heads:
+            raise ConfigError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
+
+    @classmethod
+    def of(cls: type[AnySpec], arguments: Mapping[str, Any]) -> AnySpec:
+        if unknown := set(arguments) - {field.name for field in fields(cls)}:
+            raise ConfigError(f"Unknown model arguments: {', '.join(sorted(unknown))}.")
+        plain: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
+            for name, value in arguments.items()
+        }
+        return cls(**plain)
+
+    def plain(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+
+    def require_at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            for number in value if isinstance(value, tuple) else (value,):
+                if type(number) is not int or number < least:
+                    raise ConfigError(f"model.{name} is {value!r}, but takes whole numbers of at least {least}.")
+
+    def require_fraction(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not 0 <= value < 1:
+                raise ConfigError(f"model.{name} is {value!r}, but must be at least 0 and less than 1.")

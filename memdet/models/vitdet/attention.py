@@ -1,0 +1,102 @@
+"""Attention over a grid with decomposed relative positions, without a tokens² tensor.
+
+The score of query q for key k is `q·k / √D + by_row[q, row(k)] + by_column[q, column(k)]`. Appending the two bias
+rows to the query, and one-hot codes of its row and column to the key, makes that a plain dot product, which the fused
+kernels of `scaled_dot_product_attention` take.
+"""
+
+import warnings
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from memdet.execution import DTYPES, Target
+
+KERNEL_ALIGNMENT = 8  # at any other head width, CUDA silently falls back to the quadratic kernel
+QUERY_CHUNK = 512
+# Of a result's largest value. Rounding stays well below these, and a wrong kernel lands far above.
+SELF_CHECK_TOLERANCE = {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1}
+
+
+def grid_attention(qkv: Tensor, heads: int, row_table: Tensor, column_table: Tensor, target: Target) -> Tensor:
+    """Attend within each grid of (B, H, W, 3C), and return (B, H, W, C). The tables are (any length, C / heads)."""
+    batch, height, width, _ = qkv.shape
+    query, key, value = qkv.reshape(batch, height * width, 3, heads, -1).unbind(2)  # (B, HW, heads, D)
+    on_grid = query.unflatten(1, (height, width))
+    by_row = torch.einsum("byxnd,ykd->byxnk", on_grid, _by_offset(row_table, height)).flatten(1, 2)
+    by_column = torch.einsum("byxnd,xkd->byxnk", on_grid, _by_offset(column_table, width)).flatten(1, 2)
+    query = query * query.shape[-1] ** -0.5
+    if target.attention == "chunked":
+        mixed = _in_chunks(query, key, value, by_row, by_column)
+    else:
+        mixed = _folded(query, key, value, by_row, by_column, target)
+    return mixed.reshape(batch, height, width, -1)
+
+
+def fused_kernel_works(grid: tuple[int, int], head_width: int, target: Target, device: torch.device) -> bool:
+    """Say whether a fused kernel accepts this shape, and gives the chunked form's output and gradients."""
+    generator = torch.Generator().manual_seed(0)
+    heads = 2
+    qkv = torch.randn(1, *grid, 3 * heads * head_width, generator=generator).to(device, DTYPES[target.precision])
+    tables = [torch.randn(2 * side - 1, head_width, generator=generator).to(device) / head_width for side in grid]
+    upstream = torch.randn(1, *grid, heads * head_width, generator=generator).to(qkv)
+    inputs = [tensor.requires_grad_() for tensor in (qkv, *tables)]
+
+    def results(target: Target) -> list[Tensor]:
+        with torch.enable_grad(), target.autocast(device):
+            output = grid_attention(qkv, heads, tables[0], tables[1], target)
+        return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+
+    expected = results(replace(target, attention="chunked"))
+    try:
+        with warnings.catch_warnings(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            warnings.simplefilter("ignore")  # each kernel explains its refusal
+            found = results(replace(target, attention="fused"))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    tolerance = SELF_CHECK_TOLERANCE[target.precision]
+    return all((a - b).abs().max() <= tolerance * b.abs().max() for a, b in zip(found, expected, strict=True))
+
+
+def resized_table(table: Tensor, length: int) -> Tensor:
+    """Stretch a (any length, D) table of relative positions to (length, D)."""
+    return table if len(table) == length else F.interpolate(table.T[None], length, mode="linear")[0].T
+
+
+def _by_offset(table: Tensor, side: int) -> Tensor:
+    """Return (side, side, D): the table's row for each pair of query and key positions."""
+    positions = torch.arange(side, device=table.device)
+    return F.embedding(positions[:, None] - positions + side - 1, resized_table(table, 2 * side - 1))
+
+
+def _folded(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor, target: Target) -> Tensor:
+    height, width, head_width = by_row.shape[-1], by_column.shape[-1], query.shape[-1]
+    spare = -(head_width + height + width) % KERNEL_ALIGNMENT
+    rows = torch.eye(height, dtype=key.dtype, device=key.device)[:, None].expand(-1, width, -1)
+    columns = torch.eye(width, width + spare, dtype=key.dtype, device=key.device).expand(height, -1, -1)
+    codes = torch.cat([rows, columns], -1).flatten(0, 1)[:, None]  # (HW, 1, H + W + spare)
+    query = torch.cat([query, by_row, by_column, query.new_zeros(*query.shape[:-1], spare)], -1)
+    key = torch.cat([key, codes.expand(*key.shape[:-1], -1)], -1)
+    # The CPU's fused kernel needs one width for all three; CUDA's memory-efficient one does not.
+    value_width = query.shape[-1] if target.device == "cpu" else head_width + -head_width % KERNEL_ALIGNMENT
+    value = F.pad(value, (0, value_width - head_width))  # always a copy, which lets the whole of qkv go
+    mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale=1.0)
+    return mixed.transpose(1, 2)[..., :head_width]
+
+
+def _in_chunks(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
+    key, value = key.permute(0, 2, 3, 1).contiguous(), value.transpose(1, 2).contiguous()
+    chunks = zip(*(part.transpose(1, 2).split(QUERY_CHUNK, 2) for part in (query, by_row, by_column)), strict=True)
+    mixed = [checkpoint(_attend, *chunk, key, value, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+    return torch.cat(mixed, 2).transpose(1, 2)
+
+
+def _attend(query: Tensor, by_row: Tensor, by_column: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)
+    return (query @ key + bias).softmax(-1) @ value

@@ -1,0 +1,104 @@
+"""The whole detector."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memdet.execution import Execution, Target
+from memdet.models.inputs import PATCH, normalised_batch
+from memdet.models.protocol import DetectionModel
+from memdet.models.vitdet.attention import fused_kernel_works
+from memdet.models.vitdet.pooler import Pooler
+from memdet.models.vitdet.pyramid import Pyramid
+from memdet.models.vitdet.roi_heads import ROIHeads
+from memdet.models.vitdet.rpn import RPN
+from memdet.models.vitdet.spec import ViTDetSpec
+from memdet.models.vitdet.truth import Truth
+from memdet.models.vitdet.weights import load_vitdet
+from memdet.structures import Detections, Sample
+
+
+class ViTDet(DetectionModel):
+    """Takes the fields of `ViTDetSpec` as keyword arguments."""
+
+    family = "vitdet"
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__()
+        self.spec = ViTDetSpec.of(arguments)
+        self.backbone = Pyramid(self.spec)
+        self.proposal_generator = RPN(self.spec)
+        self.roi_heads = ROIHeads(self.spec)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.spec.plain()
+
+    @property
+    def predicts_masks(self) -> bool:
+        return self.spec.masks
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        scale = self.spec.image_size / max(height, width)
+        return max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)
+
+    def largest_input(self) -> tuple[int, int]:
+        return self.spec.image_size, self.spec.image_size
+
+    def recomputable(self) -> list[str]:
+        blocks = enumerate(self.backbone.net.blocks)
+        trained = [f"block{index}" for index, block in blocks if next(block.parameters()).requires_grad]
+        return [*trained, "pyramid", "box_head", *(["mask_head"] if self.spec.masks else [])]
+
+    def depth_of(self, parameter_name: str) -> int | None:
+        if block := re.match(r"backbone\.net\.blocks\.(\d+)\.", parameter_name):
+            return int(block[1]) + 1
+        return 0 if parameter_name.startswith("backbone.net.") else None
+
+    def batch_key(self, sample: Sample) -> tuple[int, int]:
+        return self.spec.padded_size(*sample.image.shape[1:])
+
+    def normalisers(self, samples: Sequence[Sample]) -> list[float]:
+        # The published recipe has one image per GPU, so every loss is a mean over one image, averaged over the step.
+        return [len(samples)]
+
+    def losses(
+        self, samples: Sequence[Sample], normalisers: Sequence[float], execution: Execution
+    ) -> dict[str, Tensor]:
+        like = self.backbone.net.pos_embed
+        truths = [Truth.of(sample, like) for sample in samples]
+        pixels = normalised_batch([sample.image for sample in samples], self.batch_key(samples[0]), like)
+        levels = self.backbone(pixels, execution, [sample.seed for sample in samples])
+        anchors = self.proposal_generator.anchors(levels)
+        losses = self.proposal_generator.losses(levels, torch.cat(anchors), truths)
+        proposals = self.proposal_generator.propose(levels, anchors, [truth.size for truth in truths], execution)
+        pooler = Pooler(levels, self.spec.smallest_anchor, execution.worst_case)
+        losses |= self.roi_heads.losses(pooler, proposals, truths, execution)
+        return {name: loss / normalisers[0] for name, loss in losses.items()}
+
+    @torch.no_grad()
+    def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Detections]:
+        return [self._detect_one(image, execution) for image in images]
+
+    def checked_target(self, target: Target) -> Target:
+        spec = self.spec
+        global_side = spec.padded_size(*self.largest_input())[0] // PATCH
+        sides = {spec.window_of(block) or global_side for block in range(spec.depth)}
+        works = all(fused_kernel_works((side, side), spec.width // spec.heads, target, self.device) for side in sides)
+        return target if works else replace(target, attention="chunked")
+
+    def load_pretrained(self, source: str, classes: Sequence[str], may_reset: bool = True) -> list[str]:
+        return load_vitdet(self, self.spec, source, classes, may_reset)
+
+    def _detect_one(self, image: Tensor, execution: Execution) -> Detections:
+        size = image.shape[1], image.shape[2]
+        pixels = normalised_batch([image], self.spec.padded_size(*size), self.backbone.net.pos_embed)
+        levels = self.backbone(pixels, execution)
+        anchors = self.proposal_generator.anchors(levels)
+        (proposals,) = self.proposal_generator.propose(levels, anchors, [size], execution)
+        pooler = Pooler(levels, self.spec.smallest_anchor, execution.worst_case)
+        return self.roi_heads.detect(pooler, proposals, size, execution)

@@ -1,0 +1,38 @@
+"""The simple feature pyramid: every level comes from the ViT's last map alone."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from memdet.execution import Execution
+from memdet.models.vitdet.layers import ChannelNorm, NormedConv
+from memdet.models.vitdet.spec import ViTDetSpec
+from memdet.models.vitdet.vit import ViT
+
+STRIDES = (4, 8, 16, 32, 64)
+
+
+class Pyramid(nn.Module):
+    def __init__(self, spec: ViTDetSpec) -> None:
+        super().__init__()
+        width = spec.width
+
+        def double(channels: int) -> nn.Module:
+            return nn.ConvTranspose2d(channels, channels // 2, kernel_size=2, stride=2)
+
+        def level(channels: int, *rescale: nn.Module) -> nn.Sequential:
+            convs = NormedConv(channels, spec.channels, 1), NormedConv(spec.channels, spec.channels, 3)
+            return nn.Sequential(*rescale, *convs)
+
+        self.simfp_2 = level(width // 4, double(width), ChannelNorm(width // 2), nn.GELU(), double(width // 2))
+        self.simfp_3 = level(width // 2, double(width))
+        self.simfp_4 = level(width)
+        self.simfp_5 = level(width, nn.MaxPool2d(2))
+        self.net = ViT(spec)
+
+    def forward(self, pixels: Tensor, execution: Execution, seeds: Sequence[int] = ()) -> list[Tensor]:
+        """Return one (B, channels, H / stride, W / stride) map for each of STRIDES."""
+        last = self.net(pixels, execution, seeds)
+        stages = self.simfp_2, self.simfp_3, self.simfp_4, self.simfp_5
+        levels = [execution.run("pyramid", stage, last) for stage in stages]
+        return [*levels, levels[-1][:, :, ::2, ::2]]

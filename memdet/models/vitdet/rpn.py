@@ -1,0 +1,151 @@
+"""The region proposal network."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import batched_nms
+
+from memdet.execution import Execution
+from memdet.models.inputs import upload, wide
+from memdet.models.vitdet import boxes as box_ops
+from memdet.models.vitdet.layers import start_small
+from memdet.models.vitdet.pyramid import STRIDES
+from memdet.models.vitdet.spec import ViTDetSpec
+from memdet.models.vitdet.truth import Truth
+
+# As in detectron2's configs/common/models/mask_rcnn_fpn.py.
+ASPECT_RATIOS = (0.5, 1.0, 2.0)
+NEGATIVE_IOU, POSITIVE_IOU = 0.3, 0.7
+NMS_IOU = 0.7
+CODER = box_ops.BoxCoder()
+
+
+class RPNHead(nn.Module):
+    def __init__(self, channels: int, convs: int) -> None:
+        super().__init__()
+        layers = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(convs)]
+        # detectron2 numbers the convolutions only when there are several.
+        named: OrderedDict[str, nn.Module] = OrderedDict((f"conv{index}", conv) for index, conv in enumerate(layers))
+        self.conv = nn.Sequential(named) if convs > 1 else layers[0]
+        self.objectness_logits = nn.Conv2d(channels, len(ASPECT_RATIOS), 1)
+        self.anchor_deltas = nn.Conv2d(channels, 4 * len(ASPECT_RATIOS), 1)
+        for layer in (*layers, self.objectness_logits, self.anchor_deltas):
+            start_small(layer, std=0.01)
+
+    @property
+    def convs(self) -> list[nn.Conv2d]:
+        return [layer for layer in self.conv.modules() if isinstance(layer, nn.Conv2d)]
+
+    def forward(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        """Return every anchor's logit, (B, anchors), and deltas, (B, anchors, 4)."""
+        for conv in self.convs:
+            level = conv(level).relu_()
+        return self._outputs(level)
+
+    def at(self, levels: Sequence[Tensor], images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `forward` gives for S anchors, numbered across the levels, from their neighbourhoods alone."""
+        patches, inside = _neighbourhoods(levels, images, anchors // len(ASPECT_RATIOS), len(self.convs))
+        for conv in self.convs:
+            inside = inside[:, :, 1:-1, 1:-1]  # beyond the map's edge, each layer reads zeros
+            patches = F.conv2d(patches, conv.weight, conv.bias).relu_() * inside
+        logits, deltas = self._outputs(patches)
+        ratio = (anchors % len(ASPECT_RATIOS))[:, None]
+        return logits.gather(1, ratio)[:, 0], deltas.gather(1, ratio[..., None].expand(-1, 1, 4))[:, 0]
+
+    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.objectness_logits(hidden).permute(0, 2, 3, 1).flatten(1)
+        deltas = self.anchor_deltas(hidden).permute(0, 2, 3, 1).reshape(hidden.shape[0], -1, 4)
+        return wide(logits), wide(deltas)
+
+
+class RPN(nn.Module):
+    def __init__(self, spec: ViTDetSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.rpn_head = RPNHead(spec.channels, spec.rpn_convs)
+
+    def anchors(self, levels: Sequence[Tensor]) -> list[Tensor]:
+        """Return each level's anchors, (H × W × ratios, 4)."""
+        like = self.rpn_head.anchor_deltas.weight
+        anchors = []
+        for index, (level, stride) in enumerate(zip(levels, STRIDES, strict=True)):
+            size = self.spec.smallest_anchor * 2**index
+            halves = [(size / ratio**0.5 / 2, size * ratio**0.5 / 2) for ratio in ASPECT_RATIOS]
+            shapes = upload(torch.tensor([(-x, -y, x, y) for x, y in halves], dtype=like.dtype), like.device)
+            steps = [torch.arange(side, device=like.device) * stride for side in level.shape[2:]]
+            y, x = torch.meshgrid(steps, indexing="ij")
+            anchors.append((torch.stack([x, y, x, y], -1).reshape(-1, 1, 4) + shapes).reshape(-1, 4))
+        return anchors
+
+    @torch.no_grad()
+    def candidates(self, levels: Sequence[Tensor], anchors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the best boxes of every level, (B, N, 4), their logits, (B, N), and their levels, (N,)."""
+        boxes, logits, level_numbers = [], [], []
+        for index, (level, level_anchors) in enumerate(zip(levels, anchors, strict=True)):
+            all_logits, deltas = self.rpn_head(level)
+            best, chosen = all_logits.topk(min(self.spec.pre_nms_topk[not self.training], level_anchors.shape[0]))
+            boxes.append(CODER.decode(deltas.gather(1, chosen[..., None].expand(-1, -1, 4)), level_anchors[chosen]))
+            logits.append(best)
+            level_numbers.append(torch.full_like(chosen[0], index))
+        return torch.cat(boxes, 1), torch.cat(logits, 1), torch.cat(level_numbers)
+
+    def propose(
+        self,
+        levels: Sequence[Tensor],
+        anchors: Sequence[Tensor],
+        sizes: Sequence[tuple[int, int]],
+        execution: Execution,
+    ) -> list[Tensor]:
+        """Return each image's proposals, (P, 4), best first."""
+        all_boxes, all_logits, level_numbers = self.candidates(levels, anchors)
+        most = self.spec.post_nms_topk[not self.training]
+        proposals = []
+        for boxes, logits, size in zip(all_boxes, all_logits, sizes, strict=True):
+            boxes = box_ops.clip(boxes, *size)
+            kept = batched_nms(boxes, logits, level_numbers, NMS_IOU)
+            if not execution.worst_case:
+                boxes = boxes[kept]
+                boxes = boxes[box_ops.has_area(boxes)]  # an empty box overlaps nothing, so it suppressed nothing
+            proposals.append(boxes[:most])
+        return proposals
+
+    def losses(self, levels: Sequence[Tensor], anchors: Tensor, truths: Sequence[Truth]) -> dict[str, Tensor]:
+        """Return the sum over the images. Only sampled anchors have a gradient, so only they are run with one."""
+        drawn = [self._draw(anchors, truth) for truth in truths]
+        chosen, positive, counted, wanted = (torch.cat(parts) for parts in zip(*drawn, strict=True))
+        images = torch.arange(len(chosen), device=chosen.device) // len(drawn[0][0])
+        logits, deltas = self.rpn_head.at(levels, images, chosen)
+        objectness = F.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
+        return {
+            "loss_rpn_cls": (objectness * counted).sum() / self.spec.anchor_samples,
+            "loss_rpn_loc": ((deltas - wanted).abs().sum(1) * positive).sum() / self.spec.anchor_samples,
+        }
+
+    def _draw(self, anchors: Tensor, truth: Truth) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        iou, objects, is_closest = box_ops.match(anchors, truth.boxes)
+        count = self.spec.anchor_samples
+        chosen, positive, counted = box_ops.sample(
+            (iou >= POSITIVE_IOU) | is_closest, (iou < NEGATIVE_IOU) & ~is_closest, count, count // 2, truth.generator
+        )
+        wanted = CODER.encode(truth.boxes_of(objects[chosen]), anchors[chosen])
+        return chosen, positive, counted, torch.where(positive[:, None], wanted, 0)
+
+
+def _neighbourhoods(levels: Sequence[Tensor], images: Tensor, cells: Tensor, radius: int) -> tuple[Tensor, Tensor]:
+    """Return the (S, C, side, side) patches around cells numbered across the levels, and where they are on the map."""
+    offsets = torch.arange(-radius, radius + 1, device=cells.device)
+    cells, images = cells[:, None, None], images[:, None, None]
+    patches, inside = levels[0].new_zeros(()), torch.zeros_like(cells, dtype=torch.bool)
+    for level in levels:
+        _, channels, height, width = level.shape
+        y, x = cells // width + offsets[:, None], cells % width + offsets
+        here = (cells >= 0) & (cells < height * width) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        table = level.permute(0, 2, 3, 1).reshape(-1, channels)
+        rows = ((images * height + y) * width + x) % len(table)
+        patches = torch.where(here[..., None], table.index_select(0, rows.flatten()).unflatten(0, rows.shape), patches)
+        inside = inside | here
+        cells = cells - height * width
+    return patches.permute(0, 3, 1, 2), inside[:, None]

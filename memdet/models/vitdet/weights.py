@@ -1,0 +1,86 @@
+"""Starting ViTDet from a detector in detectron2's naming, or from an image backbone."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from memdet.models.loading import class_note, class_rows, load_exactly, resized_grid
+from memdet.models.plain_vit import is_plain_vit, plain_vit, require_heads
+from memdet.models.sources import Pretrained, find_pretrained
+from memdet.models.vitdet.attention import resized_table
+from memdet.models.vitdet.spec import ViTDetSpec
+
+VIT = "backbone.net."
+MASK_HEAD = "roi_heads.mask_head."
+NOT_WEIGHTS = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")
+
+
+def load_vitdet(model: nn.Module, spec: ViTDetSpec, source: str, classes: Sequence[str], may_reset: bool) -> list[str]:
+    pretrained = find_pretrained(source, spec)
+    require_heads(pretrained, spec.heads)
+    own = model.state_dict()
+    if is_plain_vit(pretrained.tensors):
+        encoder, _ = plain_vit(pretrained)
+        # ViTDet has neither the class token nor the last norm.
+        tensors = {VIT + name: value for name, value in encoder.items() if not name.startswith(("cls_token", "norm."))}
+        fresh = {name for name in own if not name.startswith(VIT) or ".rel_pos_" in name}
+        notes = ["The weights are a backbone alone: the pyramid and the heads start from random values."]
+    else:
+        tensors = {name: value for name, value in pretrained.tensors.items() if not name.startswith(NOT_WEIGHTS)}
+        fresh, notes = _adapt_heads(tensors, own, pretrained, spec, classes)
+    if _resize_positions(tensors, own, spec):
+        notes.append("The position tables are resized for this model's input.")
+    load_exactly(model, tensors, pretrained.name, fresh, may_reset)
+    return notes
+
+
+def _adapt_heads(
+    tensors: dict[str, Tensor],
+    own: dict[str, Tensor],
+    pretrained: Pretrained,
+    spec: ViTDetSpec,
+    classes: Sequence[str],
+) -> tuple[set[str], list[str]]:
+    """Fit `tensors` to the model's classes and heads. Return the names to leave alone, and notes."""
+    fresh: set[str] = set()
+    notes = []
+    given_masks = {name for name in tensors if name.startswith(MASK_HEAD)}
+    if given_masks and not spec.masks:
+        fresh |= given_masks
+        notes.append("The weights' mask head is left out, since this model predicts boxes alone.")
+    score_biases = [value for name, value in tensors.items() if name.endswith("cls_score.bias")]
+    if not score_biases:
+        return fresh, notes
+    if spec.masks and not given_masks:
+        fresh |= {name for name in own if name.startswith(MASK_HEAD)}
+        notes.append("The weights have no mask head, so it starts from random values.")
+
+    count = len(score_biases[0]) - 1
+    rows = class_rows(pretrained.classes, count, classes)
+    kept = rows or []
+    layers = {"cls_score.": [*kept, count], "mask_head.predictor.": kept}
+    if not spec.cascade:
+        layers["bbox_pred."] = [4 * row + side for row in kept for side in range(4)]
+    for layer, layer_rows in layers.items():
+        for name in [name for name in tensors if layer in name and name in own]:
+            if rows is None:
+                fresh.add(name)
+            elif max(layer_rows) < len(tensors[name]):
+                tensors[name] = tensors[name][layer_rows]
+    return fresh, [*notes, class_note(rows, pretrained.classes is not None, classes)]
+
+
+def _resize_positions(tensors: dict[str, Tensor], own: dict[str, Tensor], spec: ViTDetSpec) -> bool:
+    differing = [name for name in tensors if name in own and tensors[name].shape != own[name].shape]
+    tables = [name for name in differing if ".rel_pos_" in name or name.endswith(".pos_embed")]
+    for name in tables:
+        table = tensors[name].float()
+        if ".rel_pos_" in name:
+            tensors[name] = resized_table(table, len(own[name]))
+        else:
+            side = math.isqrt(table.shape[1])
+            grid = resized_grid(table[:, -(side**2) :], (side, side), (spec.position_grid,) * 2)
+            tensors[name] = torch.cat([table[:, :1], grid], 1)
+    return bool(tables)

@@ -1,0 +1,74 @@
+"""transformers' `YolosForObjectDetection`, and the names under which its weights are stored."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from memdet.execution import Execution
+from memdet.models.inputs import PATCH
+from memdet.models.yolos.spec import YolosSpec
+
+if TYPE_CHECKING:
+    from transformers import YolosForObjectDetection
+
+# transformers moves parameters between releases, but the Hub's files keep their names, so runs use those.
+MID_POSITIONS = "vit.encoder.mid_position_embeddings"
+_HUB_NAMES = {"vit.encoder.interpolation.mid_position_embeddings": MID_POSITIONS}
+
+
+def build_network(spec: YolosSpec) -> "YolosForObjectDetection":
+    from transformers import YolosConfig, YolosForObjectDetection  # takes seconds, which loading a config should not
+
+    options: dict[str, Any] = {
+        "hidden_size": spec.width,
+        "intermediate_size": 4 * spec.width,
+        "num_hidden_layers": spec.depth,
+        "num_attention_heads": spec.heads,
+        "image_size": list(spec.position_size),
+        "patch_size": PATCH,
+        "num_detection_tokens": spec.detection_tokens,
+        "use_mid_position_embeddings": spec.mid_positions,
+        "num_labels": spec.num_classes,
+        "attn_implementation": "sdpa",
+    }
+    network = YolosForObjectDetection(YolosConfig(**options))
+    # transformers starts these at zero, where all detection tokens would stay equal for ever.
+    for table in (network.vit.embeddings.detection_tokens, network.vit.embeddings.position_embeddings):
+        nn.init.normal_(table, std=0.02)
+    return network
+
+
+@contextmanager
+def blocks_run_by(execution: Execution, blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Send each block's forward through `execution.run`. transformers' own switch is for all blocks or none."""
+
+    def run(part: str, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return execution.run(part, partial(forward, **options), *arguments)
+
+    for index, block in enumerate(blocks):
+        block.forward = partial(run, f"block{index}", block.forward)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def store_under_hub_names(owner: nn.Module, attribute: str) -> None:
+    """Make `owner.state_dict()` and `load_state_dict()` use the Hub's names for the network in `attribute`."""
+    stored = {f"{attribute}.{name}": _HUB_NAMES.get(name, name) for name in getattr(owner, attribute).state_dict()}
+    owner.register_state_dict_post_hook(_Rename(stored))
+    owner.register_load_state_dict_pre_hook(_Rename({new: old for old, new in stored.items()}))
+
+
+class _Rename:
+    def __init__(self, names: dict[str, str]) -> None:
+        self.names = names
+
+    def __call__(self, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        for old, new in self.names.items():
+            if prefix + old in state:
+                state[prefix + new] = state.pop(prefix + old)

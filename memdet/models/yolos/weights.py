@@ -1,0 +1,102 @@
+"""Starting YOLOS from a detector in the Hub's naming, or from an image backbone."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from memdet.errors import WeightsError
+from memdet.models.inputs import PATCH
+from memdet.models.loading import class_note, class_rows, load_exactly, resized_grid
+from memdet.models.plain_vit import is_plain_vit, plain_vit, require_heads
+from memdet.models.sources import Pretrained, find_pretrained
+from memdet.models.yolos.network import MID_POSITIONS
+from memdet.models.yolos.spec import YolosSpec
+
+TOKENS = "vit.embeddings.detection_tokens"
+POSITIONS = "vit.embeddings.position_embeddings"
+CLASS_LAYER = ("class_labels_classifier.layers.2.weight", "class_labels_classifier.layers.2.bias")
+_FROM_PLAIN_VIT = (
+    (r"^patch_embed\.proj", "embeddings.patch_embeddings.projection"),
+    (r"^cls_token", "embeddings.cls_token"),
+    (r"^blocks\.", "encoder.layer."),
+    (r"^norm\.", "layernorm."),
+    (r"attn\.qkv", "attention.attention.qkv"),
+    (r"attn\.proj", "attention.output.dense"),
+    (r"mlp\.fc1", "intermediate.dense"),
+    (r"mlp\.fc2", "output.dense"),
+    (r"norm1", "layernorm_before"),
+    (r"norm2", "layernorm_after"),
+)
+
+
+def load_yolos(model: nn.Module, spec: YolosSpec, source: str, classes: Sequence[str], may_reset: bool) -> list[str]:
+    pretrained = find_pretrained(source, spec)
+    require_heads(pretrained, spec.heads)
+    own = model.state_dict()
+    if is_plain_vit(pretrained.tensors):
+        tensors = _from_backbone(pretrained, spec, own[POSITIONS])
+        fresh = {name for name in own if not name.startswith("vit.")} | {TOKENS, MID_POSITIONS}
+        notes = [
+            "Warning: from a backbone alone YOLOS learns very slowly; its authors train for 150 epochs of COCO. "
+            "On a small dataset use --weights coco, or --preset vitdet_s."
+        ]
+    else:
+        tensors, fresh = dict(pretrained.tensors), set()
+        notes = _adapt_tokens(tensors, pretrained, spec)
+        if CLASS_LAYER[1] in tensors:
+            count = len(tensors[CLASS_LAYER[1]]) - 1
+            rows = class_rows(pretrained.classes, count, classes)
+            if rows is None:
+                fresh |= set(CLASS_LAYER)
+            else:
+                tensors |= {name: tensors[name][[*rows, count]] for name in CLASS_LAYER}
+            notes.append(class_note(rows, pretrained.classes is not None, classes))
+    load_exactly(model, tensors, pretrained.name, fresh, may_reset)
+    return notes
+
+
+def _from_backbone(pretrained: Pretrained, spec: YolosSpec, own_positions: Tensor) -> dict[str, Tensor]:
+    encoder, side = plain_vit(pretrained)
+    table = encoder.pop("pos_embed")
+    tensors = {}
+    for name, tensor in encoder.items():
+        for pattern, replacement in _FROM_PLAIN_VIT:
+            name = re.sub(pattern, replacement, name)
+        parts = ("query", "key", "value") if ".qkv." in name else ("",)
+        for part, rows in zip(parts, tensor.chunk(len(parts)), strict=True):
+            tensors["vit." + name.replace("qkv", part)] = rows
+    if table.shape[-1] == spec.width:
+        grid = resized_grid(table[:, 1:], (side, side), _grid(spec.position_size))
+        table = torch.cat([table[:, :1], grid, own_positions[:, -spec.detection_tokens :].to(table)], 1)
+    return tensors | {POSITIONS: table}
+
+
+def _adapt_tokens(tensors: dict[str, Tensor], pretrained: Pretrained, spec: YolosSpec) -> list[str]:
+    """Fit the position tables to the model's grid, and the detection tokens to its number. Return notes."""
+    if TOKENS not in tensors or POSITIONS not in tensors:
+        return []
+    size = pretrained.config.get("position_size") or pretrained.config.get("image_size") or spec.position_size
+    old, new, count = _grid(size), _grid(spec.position_size), tensors[TOKENS].shape[1]
+    if tensors[POSITIONS].shape[1] != 1 + old[0] * old[1] + count:
+        raise WeightsError(
+            f"{pretrained.name} has position tables for another size than {list(size)}. "
+            "Put its config.json beside it, or set model.position_size."
+        )
+    tokens = torch.arange(spec.detection_tokens) % count
+    for name in {POSITIONS, MID_POSITIONS} & set(tensors):
+        first, grid, last = tensors[name].float().split([1, old[0] * old[1], count], -2)
+        tensors[name] = torch.cat([first, resized_grid(grid, old, new), last[..., tokens, :]], -2)
+    # Copies of a token would get equal gradients, so each is nudged.
+    repeated = tensors[TOKENS].float()[:, tokens]
+    repeated[:, count:] += 0.02 * torch.randn_like(repeated[:, count:])
+    tensors[TOKENS] = repeated
+    notes = [] if old == new else ["The position tables are resized for this model's input."]
+    if count != spec.detection_tokens:
+        notes.append(f"The model's {spec.detection_tokens} detection tokens start from the weights' {count}.")
+    return notes
+
+
+def _grid(size: Sequence[int]) -> tuple[int, int]:
+    return size[0] // PATCH, size[1] // PATCH
