@@ -1,0 +1,104 @@
+"""Drawing boxes, masks and class names on an image."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
+
+from memdet.data.images import Pixels
+from memdet.data.masks import clipped
+from memdet.structures import MaskCrop
+
+Color = tuple[int, int, int]
+MASK_OPACITY = 96  # of 255
+GOLDEN_TURN = 0.618034  # successive hues stay far apart, however many there are
+MOST_CAPTIONS = 60  # beyond this they would hide the image, so each class is named once
+LONGEST_CAPTION = 48
+
+
+def class_color(class_id: int) -> Color:
+    hue = (0.58 + class_id * GOLDEN_TURN) % 1
+    red, green, blue = colorsys.hsv_to_rgb(hue, 0.8 if class_id % 2 else 0.9, 1.0 if class_id % 3 < 2 else 0.85)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw_objects(
+    image_array: Pixels, boxes: Any, labels: Sequence[str], class_ids: Any, masks: Sequence[MaskCrop | None] = ()
+) -> Image.Image:
+    """Return a copy of a (height, width, 3) image with (N, 4) boxes drawn on it. Earlier objects lie on top."""
+    image = Image.fromarray(image_array).copy()
+    corners = np.sort(np.asarray(boxes, np.float64).reshape(-1, 2, 2), axis=1).reshape(-1, 4).tolist()
+    classes = [int(class_id) for class_id in class_ids]
+    for crop, class_id in reversed(list(zip(masks, classes, strict=False))):
+        if crop is not None:
+            _draw_mask(image, clipped(crop, image.height, image.width), class_color(class_id))
+    draw = ImageDraw.Draw(image)
+    crowded = len(corners) > MOST_CAPTIONS
+    thickness = max(round(max(image.size) / (800 if crowded else 320)), 1)
+    for box, class_id in reversed(list(zip(corners, classes, strict=True))):
+        draw.rectangle(box, outline=class_color(class_id), width=thickness)
+    captioned = sorted(map(classes.index, set(classes))) if crowded else range(len(corners))
+    for index in reversed(captioned):
+        x0, y0, _, _ = corners[index]
+        draw_caption(image, labels[index], (x0, y0), class_color(classes[index]), max(round(max(image.size) / 48), 10))
+    return image
+
+
+def _draw_mask(image: Image.Image, crop: MaskCrop, color: Color) -> None:
+    if not crop.pixels.size:
+        return
+    shape = Image.fromarray(crop.pixels.astype(np.uint8) * 255)
+    inner = ImageOps.crop(ImageOps.expand(shape, 1).filter(ImageFilter.MinFilter(3)), 1)
+    shape.paste(MASK_OPACITY, mask=inner)  # the outline stays solid
+    image.paste(color, (crop.left, crop.top, crop.left + shape.width, crop.top + shape.height), shape)
+
+
+def draw_caption(image: Image.Image, text: str, corner: tuple[float, float], color: Color, size: int) -> None:
+    """Write `text` on a tab whose bottom left is at `corner`, moved as needed to stay inside the image."""
+    text = " ".join(text.split())
+    if not text:
+        return
+    path, text = _font_for(text if len(text) <= LONGEST_CAPTION else f"{text[: LONGEST_CAPTION - 3]}...")
+    font, padding = _font(path, size), max(size // 4, 2)
+    width, height = font.getlength(text) + 2 * padding, size + padding + 1
+    left = max(min(corner[0], image.width - width), 0)
+    top = max(min(corner[1], image.height) - height, 0)
+    is_light = 0.299 * color[0] + 0.587 * color[1] + 0.114 * color[2] > 150
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((left, top, left + width, top + height), fill=color)
+    draw.text((left + padding, top + height / 2), text, "black" if is_light else "white", font, anchor="lm")
+
+
+@lru_cache(maxsize=32)
+def _font(path: str | None, size: int) -> Any:
+    return ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
+
+
+@lru_cache(maxsize=1024)
+def _font_for(text: str) -> tuple[str | None, str]:
+    """Return an installed font that has all of `text`, and the text. With no such font, spell out what is missing."""
+    if text.isascii():
+        return None, text
+    from matplotlib import font_manager
+
+    bundled = str(font_manager.findfont("DejaVu Sans"))
+    needed = set(map(ord, text))
+    fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: (font.style != "normal", font.weight != 400))
+    for path in (bundled, *(font.fname for font in fonts if "Last Resort" not in font.name)):
+        if needed <= _characters(path):
+            return path, text
+    return bundled, "".join(c if ord(c) in _characters(bundled) else f"[U+{ord(c):04X}]" for c in text)
+
+
+@lru_cache(maxsize=512)
+def _characters(path: str) -> frozenset[int]:
+    from matplotlib.ft2font import FT2Font
+
+    try:
+        font = FT2Font(path)
+    except (OSError, RuntimeError):
+        return frozenset()
+    return frozenset(font.get_charmap()) if font.scalable else frozenset()

@@ -1,0 +1,59 @@
+"""Readers of label formats. Each has `label_files(tree)`, which recognises it, and `read(tree, collector)`."""
+
+import os
+from types import ModuleType
+
+from memdet.data.collector import Collector
+from memdet.data.formats import coco, voc
+from memdet.data.formats.tree import Tree
+from memdet.errors import DataError
+
+READERS: dict[str, ModuleType] = {"coco": coco, "voc": voc}
+BY_SUFFIX = {".xml": "voc", **dict.fromkeys([".yaml", ".yml", ".data", ".names", ".txt"], "yolo")}
+ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+SUPPORTED = "memdet reads COCO JSON, Pascal VOC XML, YOLO text files and LabelMe JSON."
+
+
+def read_path(path: str, format: str, images: str | None = None) -> tuple[str, Collector]:
+    """Read the labels in a file or folder, and return their format too. `images` is one more folder to look in."""
+    if path.lower().endswith(ARCHIVES) and not os.path.isdir(path):
+        raise DataError(f"{path} is an archive. Unpack it, and name the folder.")
+    tree = Tree(path)
+    if images:
+        tree.use_images(images)
+    name = _recognise(tree) if format == "auto" else format
+    collector = Collector(READERS[name].PLACE_FORMAT, format_was_named=format != "auto")
+    READERS[name].read(tree, collector)
+    if not collector.images and not any(problem.severity == "error" for problem in collector.problems):
+        raise DataError(f"{path} holds no labelled images in the format '{name}'.")
+    return name, collector
+
+
+def _recognise(tree: Tree) -> str:
+    if tree.chosen:
+        suffix = os.path.splitext(tree.chosen)[1].lower()
+        if suffix == ".json":
+            return "labelme" if "labelme" in READERS and READERS["labelme"].label_files(tree) else "coco"
+        if suffix not in BY_SUFFIX:
+            raise DataError(f"{tree.chosen} is not a label file. {SUPPORTED} Name one, or the dataset's folder.")
+        return BY_SUFFIX[suffix]
+    found = {name: files[0] for name, reader in READERS.items() if (files := reader.label_files(tree))}
+    if len(found) > 1:
+        examples = "; ".join(f"{name}, such as {path}" for name, path in found.items())
+        raise DataError(
+            f"{tree.start} holds labels in several formats: {examples}. "
+            f"Choose with dataloader.dataset.format={'|'.join(found)} (memdet check: --format)."
+        )
+    return next(iter(found)) if found else _guess_damaged(tree)
+
+
+def _guess_damaged(tree: Tree) -> str:
+    """No file is recognisable. If one has a label file's name, its reader can say what is wrong with it."""
+    if any(coco.TELLING_NAME.search(os.path.basename(path)) for path in tree.labels(".json")):
+        return "coco"
+    if tree.labels(".xml"):
+        return "voc"
+    others = tree.files(".json", ".csv", ".tfrecord", ".txt", *ARCHIVES)
+    example = f" {others[0]} is none of these." if others else ""
+    count = sum(map(len, tree.images.values()))
+    raise DataError(f"{tree.start} holds {count:,} images and no labels. {SUPPORTED}{example}")

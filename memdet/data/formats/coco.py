@@ -1,0 +1,229 @@
+"""COCO JSON, in the layouts of COCO itself, Roboflow, CVAT and Label Studio."""
+
+import math
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from memdet.data.collector import NO_BOX, UNSUPPORTED_ADVICE, Collector
+from memdet.data.formats.finder import ImageFinder
+from memdet.data.formats.text import peek, read_json, unreadable
+from memdet.data.formats.tree import Tree, split_in
+from memdet.data.limits import MAX_COCO_BYTES
+from memdet.data.problems import LabelError
+from memdet.data.values import shown, to_flag, to_number
+
+PLACE_FORMAT = "annotations[{}]"
+CONTENT = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|iscrowd|file_name)"\s*:')
+TELLING_NAME = re.compile(r"annotation|instances|coco|^result\.json$|^(train|val|valid|test)\d*\.json$", re.IGNORECASE)
+OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
+ENOUGH_TO_JUDGE = 10  # boxes in a file, before their sizes say anything about its convention
+
+
+def label_files(tree: Tree) -> list[str]:
+    files = [path for path in tree.labels(".json") if _has_coco_content(path)]
+    if any(os.path.basename(path).startswith("instances_") for path in files):
+        return [path for path in files if not os.path.basename(path).startswith(OTHER_TASKS)]
+    return files
+
+
+def _has_coco_content(path: str) -> bool:
+    text = peek(path)
+    return text.lstrip().startswith("{") and bool(CONTENT.search(text)) and '"imagePath"' not in text
+
+
+def read(tree: Tree, collector: Collector) -> None:
+    finder = ImageFinder(tree, collector)
+    files = [tree.chosen] if tree.chosen else label_files(tree)
+    for path in sorted(set(tree.labels(".json")) - set(files)):
+        name = os.path.basename(path)
+        if TELLING_NAME.search(name) and not name.startswith(OTHER_TASKS) and not peek(path).lstrip().startswith("["):
+            files.append(path)  # probably damaged: reading it says how
+        elif not name.startswith(OTHER_TASKS):
+            collector.report("ignored-file", path, "it does not hold COCO labels.")
+    for path in sorted(files, key=lambda path: tree.split_of(path) != "train"):  # train's class order wins
+        with collector.reading(path):
+            _File(path, collector).read(tree, finder)
+    if not tree.chosen:
+        finder.report_unclaimed("list it under `images`")
+
+
+class _File:
+    def __init__(self, path: str, collector: Collector) -> None:
+        self.path, self.collector = path, collector
+        self.content = read_json(path, collector, MAX_COCO_BYTES)
+        if not isinstance(self.content, dict) or not isinstance(self.content.get("images"), list):
+            raise unreadable(
+                "this is not COCO JSON, which has the lists `images`, `annotations` and `categories`. "
+                "Export the labels as COCO, Pascal VOC, YOLO or LabelMe."
+            )
+        self.images: dict[Any, int | None] = {}  # by id; None where the entry has been reported as unreadable
+        self.class_ids: dict[Any, int] = {}
+        self.with_keypoints: list[int] = []
+
+    def entries(self, key: str) -> list[Any]:
+        entries = self.content.get(key) or []
+        if not isinstance(entries, list):
+            raise unreadable(f"`{key}` is {shown(entries)}, but must be a list.")
+        return entries
+
+    def read(self, tree: Tree, finder: ImageFinder) -> None:
+        collector, split = self.collector, tree.split_of(self.path)
+        if split and "annotations" not in self.content and split != "test":
+            raise unreadable("the file has no `annotations`.")
+        self.read_categories()
+        splits = (split,) if split and not tree.chosen else ()
+        hint = split or split_in(os.path.basename(self.path))
+        for place, entry in enumerate(self.entries("images")):
+            try:
+                self.read_image(_as_object(entry), finder, splits, hint)
+            except LabelError as error:
+                collector.report_error(error, self.path, f"images[{place}]")
+        first = collector.object_count
+        for place, entry in enumerate(self.entries("annotations")):
+            try:
+                self.read_annotation(_as_object(entry), place)
+            except LabelError as error:
+                collector.report_error(error, self.path, PLACE_FORMAT.format(place))
+        if self.with_keypoints:
+            finding = f"this and {len(self.with_keypoints) - 1:,} more annotations have keypoints"
+            place_name = PLACE_FORMAT.format(self.with_keypoints[0])
+            collector.report_unless_named(self.path, finding, "coco", "use their boxes and masks alone", place_name)
+        self.check_convention(first)
+
+    def read_categories(self) -> None:
+        categories: dict[Any, dict[str, Any]] = {}
+        for place, entry in enumerate(self.entries("categories")):
+            with self.collector.reading(self.path, f"categories[{place}]"):
+                key = _key(_as_object(entry).get("id"), "id")
+                if categories.setdefault(key, entry).get("name") != entry.get("name"):
+                    raise LabelError(f"id {key} is both {shown(categories[key].get('name'))} and this category.")
+        if not categories and self.entries("annotations"):
+            raise unreadable("the file has no `categories`, so its classes have no names.")
+        for key in sorted(categories, key=lambda key: (isinstance(key, str), key)):
+            name = categories[key].get("name")
+            if self.is_unused_parent(key, categories):
+                self.collector.report("parent-category", self.path, f"{shown(name)} only groups the other categories.")
+                continue
+            with self.collector.reading(self.path, f"category {key}"):
+                self.class_ids[key] = -1
+                self.class_ids[key] = self.collector.class_id(name)
+
+    def is_unused_parent(self, key: Any, categories: dict[Any, dict[str, Any]]) -> bool:
+        """Roboflow adds the project's name as a first category, and makes it the supercategory of the rest."""
+        name = categories[key].get("name")
+        if key != 0 or not any(other.get("supercategory") == name for at, other in categories.items() if at != 0):
+            return False
+        entries = self.entries("annotations")
+        return not any(isinstance(entry, dict) and entry.get("category_id") in (0, "0") for entry in entries)
+
+    def read_image(self, entry: dict[str, Any], finder: ImageFinder, splits: tuple[str, ...], hint: str | None) -> None:
+        key = _key(entry.get("id"), "id")
+        earlier = self.images.setdefault(key, None)
+        stated = entry.get("file_name") or entry.get("coco_url") or entry.get("path")  # LVIS has only the URL
+        if not isinstance(stated, str):
+            raise LabelError(f"file_name is {shown(stated)}.")
+        path = finder.find_or_expect(stated, self.path, hint)
+        if earlier is None:
+            size = entry.get("width"), entry.get("height")
+            self.images[key] = self.collector.add_image(path, splits, self.path, size, key)
+        elif (other := self.collector.images[earlier].path) != path:
+            raise LabelError(f"{path} and {other} both have id {key}, so their annotations cannot be told apart.")
+
+    def read_annotation(self, entry: dict[str, Any], place: int) -> None:
+        try:
+            image, class_id = self.images[entry["image_id"]], self.class_ids[entry["category_id"]]
+        except (KeyError, TypeError):
+            image = _look_up(self.images, entry, "image_id", "images")
+            class_id = _look_up(self.class_ids, entry, "category_id", "categories")
+        if image is None or class_id < 0:
+            return
+        if "attributes" in entry or "rotation" in entry:
+            _refuse_rotation(entry)
+        if "keypoints" in entry and isinstance(entry["keypoints"], list) and any(entry["keypoints"]):
+            self.with_keypoints.append(place)
+        if "segments_info" in entry:
+            raise LabelError(f"this is a panoptic annotation. {UNSUPPORTED_ADVICE}", "unsupported-label")
+        crowd, area = entry.get("iscrowd", 0), entry.get("area")
+        self.collector.add_object(
+            image,
+            class_id,
+            place,
+            corners(entry.get("bbox")),
+            entry.get("segmentation"),
+            crowd != 0 and to_flag(crowd, "iscrowd"),
+            area if type(area) is float else stated_area(area),
+        )
+
+    def check_convention(self, first_object: int) -> None:
+        """Refuse a file whose boxes, taken together, are clearly not x, y, width and height in pixels."""
+        table = np.frombuffer(self.collector.objects).reshape(-1, 9)[first_object:]
+        sizes = np.array([(image.width, image.height) for image in self.collector.images]).reshape(-1, 2)
+        sizes, near, far = sizes[table[:, 0].astype(np.int64)], table[:, 5:7], table[:, 7:]
+        if not len(table) or not sizes.all():
+            return
+        if (far - near < 1).all() and (near < 1).all() and (far > near).any() and (sizes > 1).all():
+            raise LabelError("every box is smaller than a pixel. COCO boxes are in pixels; are these fractions?")
+        fit_as_corners = ((far - near > near) & (far - near <= sizes)).all()
+        if len(table) >= ENOUGH_TO_JUDGE and fit_as_corners and (far > sizes + 1).any(1).mean() > 0.25:
+            raise LabelError(
+                "many boxes leave their image, yet all would fit as x0, y0, x1, y1. COCO's are x, y, width, height."
+            )
+
+
+def corners(bbox: Any, from_size: bool = True) -> tuple[float, ...]:
+    """Read x, y, width, height, or else two corners, as two corners."""
+    try:
+        x, y, right, bottom = bbox
+        if not math.isfinite(x + y + right + bottom):
+            raise ValueError
+    except (TypeError, ValueError, OverflowError):
+        if bbox is None or bbox == []:
+            return NO_BOX
+        if isinstance(bbox, list) and len(bbox) in (5, 8):
+            message = f"bbox has {len(bbox)} numbers, as an oriented box does. {UNSUPPORTED_ADVICE}"
+            raise LabelError(message, "unsupported-label") from None
+        if not isinstance(bbox, list | tuple) or len(bbox) != 4:
+            raise LabelError(f"bbox is {shown(bbox)}, but must be four numbers.") from None
+        x, y, right, bottom = (to_number(value, "a value of bbox") for value in bbox)
+    return (x, y, x + right, y + bottom) if from_size else (x, y, right, bottom)
+
+
+def stated_area(value: Any) -> float:
+    try:
+        return float(value or 0)
+    except (TypeError, ValueError, OverflowError):
+        return 0.0  # it is computed instead
+
+
+def _refuse_rotation(entry: dict[str, Any]) -> None:
+    """CVAT and Label Studio write a rotated box as the box before rotation, with the angle beside it."""
+    attributes = entry.get("attributes")
+    rotation = entry.get("rotation") or (attributes.get("rotation") if isinstance(attributes, dict) else None)
+    if rotation and not entry.get("segmentation") and to_number(rotation, "rotation") % 180:
+        message = f"this is an oriented box, rotated by {shown(rotation)} degrees. {UNSUPPORTED_ADVICE}"
+        raise LabelError(message, "unsupported-label")
+
+
+def _as_object(entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        raise LabelError(f"the entry is {shown(entry)}, but must be an object in braces.")
+    return entry
+
+
+def _key(value: Any, name: str) -> Any:
+    """Return an id such that 7, 7.0 and "7" are the same."""
+    if isinstance(value, str):
+        return int(value) if re.fullmatch(r"\s*(0|-?[1-9]\d{0,17})\s*", value) else value
+    if not isinstance(value, int | float):
+        raise LabelError(f"{name} is {shown(value)}, but must be a number or text.")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _look_up(known: dict[Any, Any], entry: dict[str, Any], field: str, listed_in: str) -> Any:
+    key = _key(entry.get(field), field)
+    if key not in known:
+        raise LabelError(f"{field} is {shown(key)}, but `{listed_in}` has no such id.")
+    return known[key]

@@ -1,0 +1,144 @@
+"""Finding the image that a label means, when the path it states belongs to another machine or is only a name."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
+from urllib.parse import unquote
+
+from memdet.data.collector import Collector
+from memdet.data.formats.tree import LABEL_FOLDERS, Tree, folded, stem_of
+
+IMAGE_FOLDERS = frozenset({"images", "image", "jpegimages", "imgs", "img"})
+
+
+class _Folder:
+    def __init__(self, path: str, names: list[str], split: str | None) -> None:
+        self.prefix, self.names, self.split = os.path.join(path, ""), set(names), split
+        self.parts = _parts(path)
+
+    @cached_property
+    def by_stem(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in sorted(self.names):
+            names[folded(name.rpartition(".")[0])].append(name)
+        return names
+
+    def matches(self, name: str, any_suffix: bool) -> list[str]:
+        if name in self.names:
+            return [self.prefix + name]
+        if any_suffix:
+            found = self.by_stem.get(folded(name), [])
+            found = [other for other in found if other.rpartition(".")[0] == name] or found
+        else:
+            same_stem = self.by_stem.get(folded(name.rpartition(".")[0]), ())
+            found = [other for other in same_stem if folded(other) == folded(name)]
+        return [self.prefix + other for other in found]
+
+
+class ImageFinder:
+    """Looks in the likeliest folders first, and never borrows a namesake from another split or sibling folder."""
+
+    def __init__(self, tree: Tree, collector: Collector) -> None:
+        self.tree, self.collector = tree, collector
+        self.folders = [_Folder(path, names, tree.split_of(path)) for path, names in sorted(tree.images.items())]
+        self._by_role: dict[tuple[str, ...], list[_Folder]] = defaultdict(list)
+        for folder in self.folders:
+            self._by_role[_role(folder.parts)].append(folder)
+        self._tiers: dict[tuple[str, str, str | None], list[list[_Folder]]] = {}
+
+    def find(self, stated: str, label_file: str, split: str | None, any_suffix: bool = False) -> str | None:
+        """Return the image at the `stated` path. With `any_suffix`, the path may lack its suffix."""
+        stated = stated.replace("\\", "/")
+        label_folder = label_file.rpartition(os.sep)[0]
+        for spelling in _spellings(stated):
+            folder, _, name = spelling.rpartition("/")
+            if folder.startswith(("/", "..")) or folder[1:2] == ":":
+                literal = os.path.normpath(os.path.join(label_folder, spelling))
+                if not folder.startswith("//") and os.path.isfile(literal):  # a dead share takes long to answer
+                    return literal
+            key = folder, label_folder, split
+            if key not in self._tiers:
+                self._tiers[key] = self._rank(*key)
+            for tier in self._tiers[key]:
+                if found := [path for candidate in tier for path in candidate.matches(name, any_suffix)]:
+                    if len(found) > 1:
+                        message = f"{stated} could be {found[0]} or {found[1]}. Remove or rename one."
+                        self.collector.report("ambiguous-image", label_file, message)
+                    return found[0]
+        return None
+
+    def find_or_expect(self, stated: str, label_file: str, split: str | None) -> str:
+        """Return the image, or else the path where it should have been, for the checks to name."""
+        found = self.find(stated, label_file, split)
+        return found or os.path.normpath(os.path.join(os.path.dirname(label_file), stated.replace("\\", "/")))
+
+    def for_label_file(self, label_file: str, stated: str = "") -> str:
+        """Return the image of a file that labels one image. Its own name counts most: renaming leaves `stated` stale."""
+        split, stem = self.tree.split_of(os.path.dirname(label_file)), stem_of(label_file)
+        name = stated.replace("\\", "/").rpartition("/")[2]
+        agrees = folded(stem_of(name)) == folded(stem)
+        return (
+            (agrees and self.find(name, label_file, split))
+            or self.find(stem, label_file, split, any_suffix=True)
+            or (stated and self.find(stated, label_file, split))
+            or os.path.join(os.path.dirname(label_file), name if agrees else f"{stem}.jpg")
+        )
+
+    def _rank(self, stated_folder: str, label_folder: str, split: str | None) -> list[list[_Folder]]:
+        stated, label = _parts(stated_folder), _parts(label_folder)
+        # Beside the labels, or in their twin such as images/a for labels/a: then an image that is not there is missing.
+        folders = self._by_role.get(_role(label + stated), [])
+        if not folders or (split and not any(folder.split == split for folder in folders)):
+            folders = self.folders
+            if stated:
+                folders = [folder for folder in folders if folder.parts[-1:] == stated[-1:]] or folders
+            if split and any(folder.split == split for folder in folders):
+                folders = [folder for folder in folders if folder.split in (split, None)]
+
+        def likeness(folder: _Folder) -> tuple[int, ...]:
+            return (
+                folder.parts == label + stated,
+                _shared(folder.parts[::-1], stated[::-1]),
+                folder.split == split,
+                _shared(_role(folder.parts), _role(label)),
+                folder.parts[-1:] == label[-1:],
+                not IMAGE_FOLDERS.isdisjoint(folder.parts[-2:]),
+            )
+
+        return [list(tier) for _, tier in groupby(sorted(folders, key=likeness, reverse=True), likeness)]
+
+    def unclaimed(self) -> Iterator[str]:
+        """Yield the images that have no entry, in the folders where others have one."""
+        claimed = defaultdict(set)
+        for image in self.collector.images:
+            folder, _, name = image.path.rpartition(os.sep)
+            claimed[folder].add(name)
+        for folder, names in claimed.items():
+            for name in sorted(set(self.tree.images.get(folder, ())) - names):
+                yield os.path.join(folder, name)
+
+    def report_unclaimed(self, advice: str) -> None:
+        if not any(problem.kind == "unreadable-labels" for problem in self.collector.problems):
+            for path in self.unclaimed():
+                self.collector.report("unlabelled-image", path, f"if it shows no object, {advice} to train on it.")
+
+
+def _spellings(stated: str) -> Iterator[str]:
+    yield stated
+    if (plain := unquote(stated.strip()).replace("\\", "/")) != stated:  # Label Studio writes paths as URLs
+        yield plain
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return tuple(part for part in folded(path).replace("\\", "/").split("/") if part not in ("", ".", ".."))
+
+
+def _role(parts: tuple[str, ...]) -> tuple[str, ...]:
+    """Return what a folder of labels and its folder of images have in common."""
+    return tuple(part for part in parts if part not in LABEL_FOLDERS and part not in IMAGE_FOLDERS)
+
+
+def _shared(first: tuple[str, ...], second: tuple[str, ...]) -> int:
+    return len(os.path.commonprefix([first, second]))

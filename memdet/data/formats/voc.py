@@ -1,0 +1,131 @@
+"""Pascal VOC: an XML file for each image, split by `ImageSets` or by folder."""
+
+import os
+import re
+from collections import defaultdict
+from xml.etree.ElementTree import Element
+
+from memdet.data.collector import UNSUPPORTED_ADVICE, Collector
+from memdet.data.formats.finder import ImageFinder
+from memdet.data.formats.names import declared_order
+from memdet.data.formats.text import peek, read_lines, read_xml, unreadable
+from memdet.data.formats.tree import SPLIT_WORDS, Tree, folded, stem_of
+from memdet.data.images import IMAGE_SUFFIXES
+from memdet.data.problems import LabelError
+from memdet.data.values import to_number
+
+PLACE_FORMAT = "line {}"
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def label_files(tree: Tree) -> list[str]:
+    files = tree.labels(".xml")
+    return files if any(re.search(r"<(\w+:)?annotations?[\s>]", peek(path), re.IGNORECASE) for path in files) else []
+
+
+def read(tree: Tree, collector: Collector) -> None:
+    collector.class_order = declared_order(tree)
+    finder = ImageFinder(tree, collector)
+    image_sets = _ImageSets(tree, collector)
+    for path in tree.labels(".xml"):
+        with collector.reading(path):
+            _read_file(path, image_sets.claim(path) or tree.folder_splits(path), finder, collector)
+    for name, (list_file, splits) in image_sets.unclaimed().items():
+        image = finder.find(name[1], os.path.join(name[0], "JPEGImages", "_"), None, any_suffix=True)
+        collector.add_image(image or os.path.join(name[0], "JPEGImages", f"{name[1]}.jpg"), splits, list_file, None)
+        collector.report("no-label-file", list_file, f"{name[1]} has no XML file.")
+    if not tree.chosen:
+        finder.report_unclaimed("give it an XML file with no objects")
+
+
+class _ImageSets:
+    """The lists of names in `ImageSets/Main`, keyed by the folder that holds `ImageSets`."""
+
+    def __init__(self, tree: Tree, collector: Collector) -> None:
+        self.listed: dict[tuple[str, str], tuple[str, list[str]]] = {}
+        self.spelling: dict[tuple[str, str], str] = {}
+        self.claimed: set[tuple[str, str]] = set()
+        lists: dict[str, dict[str, str]] = defaultdict(dict)
+        for path in [] if tree.chosen else tree.files(".txt"):
+            match = re.fullmatch(r"(.*)[\\/]imagesets([\\/]main)?", os.path.dirname(path), re.IGNORECASE)
+            base = match[1] if match else os.path.dirname(path)
+            if folded(stem_of(path)) in SPLIT_WORDS and (match or base == tree.root):
+                lists[base][folded(stem_of(path))] = path
+        for base, paths in lists.items():
+            # `trainval` comes last, and gives `train` only the names that no other list has.
+            for word in sorted(paths, key=lambda word: word == "trainval"):
+                with collector.reading(paths[word]):
+                    self._read_list(base, word, paths[word], collector)
+        self.bases = sorted(lists, key=len, reverse=True)
+
+    def _read_list(self, base: str, word: str, path: str, collector: Collector) -> None:
+        for _, line in read_lines(path, collector):
+            name = re.sub(r"\s+-?[01]$", "", line) if re.search(r"\s(-1|\s[01])$", line) else line
+            name = name.strip('"').replace("\\", "/")
+            suffix = os.path.splitext(name)[1]
+            name = stem_of(name) if suffix.lower() in IMAGE_SUFFIXES | {".xml"} else name
+            key = base, folded(name)
+            _, splits = self.listed.setdefault(key, (path, []))
+            self.spelling[key] = name
+            if SPLIT_WORDS[word] not in splits and not (word == "trainval" and splits):
+                splits.append(SPLIT_WORDS[word])
+
+    def claim(self, label_file: str) -> list[str]:
+        base = next((base for base in self.bases if label_file.startswith(os.path.join(base, ""))), "")
+        parts = folded(os.path.splitext(label_file[len(base) :])[0]).replace("\\", "/").split("/")
+        for first in range(len(parts)):  # a name may include folders
+            if (key := (base, "/".join(parts[first:]))) in self.listed:
+                self.claimed.add(key)
+                return self.listed[key][1]
+        return []
+
+    def unclaimed(self) -> dict[tuple[str, str], tuple[str, list[str]]]:
+        return {(key[0], self.spelling[key]): entry for key, entry in self.listed.items() if key not in self.claimed}
+
+
+def _read_file(path: str, splits: list[str] | tuple[str, ...], finder: ImageFinder, collector: Collector) -> None:
+    root = read_xml(path, collector)
+    if root.tag == "annotations":
+        raise unreadable("this is CVAT's own XML. Export the task as COCO, Pascal VOC or YOLO.")
+    if root.tag != "annotation" and root.find("object") is None:
+        collector.report("ignored-file", path, f"it holds <{root.tag}>, not a VOC <annotation>.")
+        return
+    image_path = finder.for_label_file(path, _text(root, "filename") or "")
+    image = collector.add_image(image_path, splits, path, (_text(root, "size/width"), _text(root, "size/height")))
+    for element in root.iter("object"):
+        line = int(element.attrib["line"])
+        with collector.reading(path, f"line {line}"):
+            _refuse_unsupported(element)
+            polygon, box = _polygon(element), element.find("bndbox")
+            if box is not None:
+                corners = [to_number(_text(box, corner), f"<{corner}>") for corner in CORNERS]
+            elif polygon:
+                corners = [min(polygon[::2]), min(polygon[1::2]), max(polygon[::2]), max(polygon[1::2])]
+            else:
+                raise LabelError("the object has no <bndbox>.")
+            collector.add_object(image, collector.class_id(_text(element, "name")), line, corners, polygon)
+
+
+def _text(element: Element, path: str) -> str | None:
+    text = element.findtext(path)
+    return text and text.strip()
+
+
+def _polygon(element: Element) -> list[float]:
+    """Read Roboflow's <x1>, <y1>, <x2>..., or LabelMe's <pt> with <x> and <y>."""
+    values = [child for child in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", child.tag)]
+    try:
+        return [to_number(child.text, f"<{child.tag}>") for child in values] if len(values) > 1 else []
+    except LabelError:
+        if element.find("bndbox") is None:
+            raise
+        return [0.0]  # counted as an unusable polygon
+
+
+def _refuse_unsupported(element: Element) -> None:
+    angles = [_text(element, "bndbox/angle"), _text(element, "rotation")]
+    angles += [_text(at, "value") for at in element.iterfind("attributes/attribute") if _text(at, "name") == "rotation"]
+    if element.find("robndbox") is not None or any(to_number(angle, "the angle") % 180 for angle in angles if angle):
+        raise LabelError(f"this is an oriented box. {UNSUPPORTED_ADVICE}", "unsupported-label")
+    if element.find("keypoints/*") is not None:
+        raise LabelError(f"the object has keypoints. {UNSUPPORTED_ADVICE}", "unsupported-label")

@@ -1,0 +1,12 @@
+"""Bounds on input. Each lies well above real datasets, so that only a broken or hostile file meets one."""
+
+MAX_COCO_BYTES = 4 << 30  # COCO train2017 has 0.44 GiB, and LVIS 1.0 GiB
+MAX_LABEL_BYTES = 256 << 20  # one image's labels; LabelMe embeds the image
+MAX_XML_BYTES = 64 << 20
+MAX_YAML_BYTES = 4 << 20
+MAX_YAML_ALIASES = 16
+MAX_NESTING = 64
+MAX_PIXELS = 250_000_000  # the largest phone cameras give 200 million
+MAX_OBJECTS_PER_IMAGE = 50_000
+MAX_CLASSES = 100_000
+MAX_FILES = 10_000_000

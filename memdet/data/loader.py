@@ -1,0 +1,94 @@
+"""The endless stream of training batches."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+from memdet.data.records import Record
+from memdet.data.sampling import OBJECT_COST, augmentation_rngs, deal, sample_seed, step_images
+from memdet.data.transforms import Augmentation
+from memdet.data.views import Rendered
+from memdet.data.workers import WorkerPool, choose_workers
+from memdet.errors import DataError
+from memdet.structures import Sample
+
+__all__ = ["choose_workers", "train_batches"]
+
+AHEAD_PER_WORKER = 2  # images
+
+
+class _Task(NamedTuple):
+    record: Record
+    step: int
+    position: int
+
+
+def train_batches(
+    records: Sequence[Record],
+    augmentation: Augmentation,
+    *,
+    total_batch_size: int,
+    seed: int,
+    masks: bool,
+    start_step: int = 0,
+    num_workers: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    pin_memory: bool = False,
+    multiprocessing_context: Any = None,
+) -> Generator[list[Sample], None, None]:
+    """Yield this rank's samples of each optimizer step from `start_step` on. Closing the generator stops the workers.
+
+    A step's samples depend only on the records, the augmentation, the total batch, the seed and the step.
+    """
+    if not len(records):
+        raise DataError("There are no images to train on.")
+    steps = (_step_tasks(records, step, total_batch_size, seed) for step in count(start_step))
+    if world_size > 1:
+        steps = (_share(tasks, augmentation, seed, rank, world_size) for tasks in steps)
+    load = partial(_load, augmentation, seed, masks)
+    if num_workers:
+        loaded = _load_ahead(steps, WorkerPool(load, num_workers, multiprocessing_context), num_workers)
+    else:
+        loaded = ([load(task) for task in tasks] for tasks in steps)
+    with closing(loaded):
+        for batch in loaded:
+            yield [rendered.to_sample(model_seed, pin_memory) for rendered, model_seed in batch]
+
+
+def _step_tasks(records: Sequence[Record], step: int, total_batch_size: int, seed: int) -> list[_Task]:
+    images = step_images(seed, step, total_batch_size, len(records))
+    return [_Task(records[image], step, position) for position, image in enumerate(images)]
+
+
+def _share(tasks: list[_Task], augmentation: Augmentation, seed: int, rank: int, world_size: int) -> list[_Task]:
+    costs = []
+    for record, step, position in tasks:
+        view = augmentation.view(record["height"], record["width"], **augmentation_rngs(seed, step, position))
+        pixels = view.height * view.width / math.prod(augmentation.largest_output())
+        costs.append(pixels + OBJECT_COST * len(record["annotations"]))
+    return [tasks[position] for position in deal(costs, world_size)[rank]]
+
+
+def _load(augmentation: Augmentation, seed: int, masks: bool, task: _Task) -> tuple[Rendered, int]:
+    record, step, position = task
+    rendered = augmentation(record, masks=masks, **augmentation_rngs(seed, step, position))
+    return rendered, sample_seed(seed, step, position)
+
+
+def _load_ahead(
+    steps: Iterator[list[_Task]], pool: WorkerPool, num_workers: int
+) -> Generator[list[tuple[Rendered, int]], None, None]:
+    """Keep the next step loading while this one trains, and more only where steps are too small to fill the workers."""
+    pending: deque[list[Future[Any]]] = deque()
+    with closing(pool):
+        while True:
+            # An empty share counts as one image, or a rank that gets none would look ahead for ever.
+            while sum(len(step) or 1 for step in list(pending)[1:]) < AHEAD_PER_WORKER * num_workers:
+                pending.append([pool.submit(task) for task in next(steps)])
+            yield [future.result() for future in pending.popleft()]

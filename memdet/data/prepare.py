@@ -1,0 +1,132 @@
+"""From a path or name to checked training and validation records."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from memdet.data.catalog import PathLike, read_dataset
+from memdet.data.checks import check_dataset, check_trainable
+from memdet.data.holdout import hold_out
+from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading, refuse
+from memdet.data.records import Records
+from memdet.data.workers import exit_if_reimported
+from memdet.errors import ConfigError
+
+SMALL_OBJECT_PIXELS = 8
+SMALL_SHARE_WORTH_A_WARNING = 0.01
+MASKED_SHARE_FOR_A_MASK_HEAD = 0.5
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    source: str  # an absolute path or a registered name
+    classes: list[str]
+    splits: dict[str, Records]  # always train and val; no box is empty
+    has_masks: bool
+    most_objects: int  # in one image of any split
+    densest_file: str
+    typical_long_side: int  # the training images' median, in pixels
+    notes: list[str]
+
+
+def prepare_data(
+    source: PathLike,
+    *,
+    format: str = "auto",
+    crowd: str = "auto",
+    val_fraction: float = 0.2,
+    skip_bad_images: bool = False,
+    verify_images: bool = True,
+    progress: bool = False,
+) -> PreparedData:
+    """Read and check a dataset for training, or raise a DataError that lists all that stops it.
+
+    Without `verify_images`, no pixels are read, and missing or damaged images go unnoticed.
+    """
+    exit_if_reimported()
+    if isinstance(val_fraction, bool) or not isinstance(val_fraction, int | float) or not 0 <= val_fraction < 1:
+        raise ConfigError(f"dataloader.dataset.val_fraction is {val_fraction!r}, but must be at least 0 and below 1.")
+    dataset = read_dataset(source, format=format, crowd=crowd)
+    problems = check_dataset(dataset, crowd=crowd, verify_images=verify_images, progress=progress)
+    skipped = [problem for problem in problems if skip_bad_images and problem.kind in IMAGE_ERRORS]
+    errors = [problem for problem in problems if problem.severity == "error"]
+    refuse(dataset.source, [error for error in errors if not (skip_bad_images and error.kind in IMAGE_ERRORS)])
+
+    bad_files = {problem.file for problem in skipped}
+    splits = {name: kept for name, records in dataset.splits.items() if (kept := _usable(records, bad_files))}
+    refuse(dataset.source, check_trainable(dataset.source, splits))
+    notes = list(_problem_notes(problems))
+    if "val" not in splits or not splits["val"].trainable.any():
+        notes.append(_add_validation(splits, val_fraction))
+    train = splits["train"]
+    masked_share = train.has_mask[train.trainable].mean()
+    has_masks = bool(masked_share >= MASKED_SHARE_FOR_A_MASK_HEAD)
+    notes += _content_notes(train, has_masks)
+    most_objects, densest_file = max(map(densest, splits.values()))
+    long_side = round(float(np.median(train.sizes.max(1))))
+    return PreparedData(
+        dataset.source, dataset.classes, splits, has_masks, most_objects, densest_file, long_side, notes
+    )
+
+
+def densest(records: Records) -> tuple[int, str]:
+    """Return the most objects in one image, crowd regions aside, and that image."""
+    counts = np.bincount(records.owners[~records.crowd], minlength=len(records))
+    return int(counts.max()), records.file_name(int(counts.argmax()))
+
+
+def small_object_warning(records: Records, input_size: Callable[[int, int], tuple[int, int]]) -> str | None:
+    """Warn if objects get too small to find, where `input_size` maps an image's height and width to the model's."""
+    records = records.with_objects(records.trainable)
+    sizes, which = np.unique(records.sizes, axis=0, return_inverse=True)
+    resized = np.array([input_size(height, width) for height, width in sizes.tolist()]).reshape(-1, 2)
+    area_scales = (resized / sizes).prod(1)[which.ravel()][records.owners]
+    boxes = records.boxes
+    small = (boxes[:, 2:] - boxes[:, :2]).prod(1) * area_scales < SMALL_OBJECT_PIXELS**2
+    if not small.any() or small.mean() < SMALL_SHARE_WORTH_A_WARNING:
+        return None
+    return (
+        f"{small.mean():.0%} of the objects ({small.sum():,} of {len(small):,}) are under {SMALL_OBJECT_PIXELS} pixels "
+        "across at this input size, and will be hard to find. Raise train.image_size, or cut the images into tiles."
+    )
+
+
+def _usable(records: Records, bad_files: set[str]) -> Records:
+    if bad_files:
+        records = records.select(np.flatnonzero([path not in bad_files for path in records.file_names]))
+    return records.with_objects(records.has_area)
+
+
+def _add_validation(splits: dict[str, Records], fraction: float) -> str:
+    lack = "The validation split has no objects" if "val" in splits else "There is no validation split"
+    parts = hold_out(splits["train"], fraction) if fraction else None
+    if parts is None:
+        splits["val"] = splits["train"]
+        reason = "no image can be spared" if fraction else "dataloader.dataset.val_fraction is 0"
+        return f"{lack} and {reason}: validating on the training images, so the scores will be too high."
+    total = len(splits["train"])
+    splits["train"], splits["val"] = parts
+    return (
+        f"{lack}: {len(parts[1]):,} of the {total:,} training images are held out, the same ones in every run "
+        f"(dataloader.dataset.val_fraction={fraction})."
+    )
+
+
+def _problem_notes(problems: list[Problem]) -> Iterator[str]:
+    for kind, group in by_kind(problems).items():
+        skipped = ", skipped as dataloader.dataset.skip_bad_images asks" if kind in IMAGE_ERRORS else ""
+        yield f"{heading(kind, len(group))}{skipped}{', such as' if len(group) > 1 else ':'} {group[0]}"
+
+
+def _content_notes(train: Records, has_masks: bool) -> Iterator[str]:
+    objects = train.with_objects(train.trainable)
+    if background := int((objects.object_counts == 0).sum()):
+        yield f"{background:,} of {len(train):,} training images have no object, and are kept as background."
+    masked, total = int(objects.has_mask.sum()), len(objects.has_mask)
+    if not masked:
+        yield "The labels are boxes, with no masks."
+    elif not has_masks:
+        yield f"Only {masked:,} of {total:,} training objects have a mask, so the labels are taken as boxes alone."
+    elif masked < total:
+        yield f"{masked:,} of {total:,} training objects have a mask. The others teach only their boxes."

@@ -1,0 +1,109 @@
+"""What reading and checking a dataset can find, and how it is worded."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from memdet.errors import DataError
+
+Severity = Literal["error", "warning", "repaired"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "repaired")
+LISTED_IN_AN_ERROR = 100
+
+# An error stops training. A warning deserves a look. A repair is made in memory.
+KINDS: dict[str, tuple[Severity, str]] = {
+    "unreadable-labels": ("error", "label files that cannot be read"),
+    "bad-label": ("error", "labels that cannot be read"),
+    "unsupported-label": ("error", "labels of a kind that memdet does not train on"),
+    "over-limit": ("error", "images beyond memdet's limits"),
+    "labelled-twice": ("error", "images with labels in two files"),
+    "ambiguous-image": ("error", "labels that fit several images"),
+    "missing-image": ("error", "missing images"),
+    "bad-image": ("error", "images that cannot be read"),
+    "wrong-size": ("error", "images whose size does not fit their labels"),
+    "mostly-crowd": ("error", "datasets that are mostly crowd regions"),
+    "nothing-to-learn": ("error", "datasets with nothing to train on"),
+    "code-page": ("warning", "files that are not UTF-8"),
+    "ignored-file": ("warning", "files that were not read"),
+    "unlabelled-image": ("warning", "images that no label file mentions, left out"),
+    "no-label-file": ("warning", "listed images without a label file, taken as background"),
+    "not-in-a-split": ("warning", "labelled images that belong to no split, left out"),
+    "listed-twice": ("warning", "images listed twice in one split"),
+    "in-two-splits": ("warning", "identical images in two splits, which flatter the scores"),
+    "read-as-plain": ("warning", "oriented boxes or keypoints, read as plain labels as asked"),
+    "crowd": ("warning", "crowd regions, which are neither trained on nor scored"),
+    "unnamed-classes": ("warning", "classes known only by number"),
+    "similar-classes": ("warning", "class names that differ only in case or punctuation"),
+    "untrained-class": ("warning", "classes with no training object"),
+    "repeated-object": ("warning", "objects labelled twice with the same box"),
+    "stored-orientation": ("repaired", "images labelled without their EXIF rotation"),
+    "resized-image": ("repaired", "images resized after labelling, scaled back to their labels"),
+    "size-from-image": ("repaired", "image sizes missing from the labels, read from the image"),
+    "reversed-box": ("repaired", "boxes with reversed corners, sorted"),
+    "clipped-box": ("repaired", "boxes that reach outside their image, clipped"),
+    "empty-box": ("repaired", "boxes with no area inside their image, left out of training"),
+    "box-from-mask": ("repaired", "missing boxes, taken from the mask"),
+    "bad-mask": ("repaired", "unusable masks or polygons, dropped while their boxes are kept"),
+    "parent-category": ("repaired", "unused parent categories, dropped"),
+}
+# With these, some labels could not be read, so the records would not be what the user labelled.
+LABEL_ERRORS = frozenset({"unreadable-labels", "bad-label", "unsupported-label", "over-limit", "labelled-twice"})
+# These concern one image each, which `skip_bad_images` can leave out.
+IMAGE_ERRORS = frozenset({"missing-image", "bad-image", "wrong-size"})
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    kind: str
+    file: str
+    message: str
+    place: str = ""  # within the file: "line 3", or "annotations[17]"
+
+    @property
+    def severity(self) -> Severity:
+        return KINDS[self.kind][0]
+
+    @property
+    def line(self) -> int | None:
+        return int(self.place.removeprefix("line ")) if self.place.startswith("line ") else None
+
+    def __str__(self) -> str:
+        return f"{self.file}{', ' if self.place else ''}{self.place}: {self.message}"
+
+
+class LabelError(Exception):
+    """Raised by a reader for one file or label. Whoever knows the file turns it into a Problem and reads on."""
+
+    def __init__(self, message: str, kind: str = "bad-label", place: str = "") -> None:
+        super().__init__(message)
+        self.kind, self.place = kind, place
+
+
+def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
+    """Group problems, errors first."""
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[problem.kind].append(problem)
+    return {kind: groups[kind] for kind in KINDS if kind in groups}
+
+
+def heading(kind: str, count: int) -> str:
+    title = KINDS[kind][1]
+    return f"{title[0].upper()}{title[1:]} ({count:,})"
+
+
+def refuse(source: str, errors: Iterable[Problem]) -> None:
+    """Raise one DataError that lists `errors`, if there are any."""
+    groups = by_kind(errors)
+    if not groups:
+        return
+    lines = [f"{source} cannot be used as it is."]
+    for kind, group in groups.items():
+        lines.append(f"{heading(kind, len(group))}:")
+        lines += [f"  {problem}" for problem in group[:LISTED_IN_AN_ERROR]]
+        if len(group) > LISTED_IN_AN_ERROR:
+            lines.append(f"  and {len(group) - LISTED_IN_AN_ERROR:,} more, which `memdet check --all` lists")
+    if IMAGE_ERRORS & groups.keys():
+        lines.append("To go on without these images, set dataloader.dataset.skip_bad_images=True.")
+    raise DataError("\n".join(lines))

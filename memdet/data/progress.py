@@ -1,0 +1,24 @@
+"""Progress through many files, on standard error: a bar in a terminal, and an occasional line elsewhere."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+Item = TypeVar("Item")
+LINE_PERIOD_SECONDS = 5.0
+
+
+def tracked(items: Iterable[Item], total: int, description: str, show: bool) -> Iterator[Item]:
+    if show and sys.stderr.isatty():
+        yield from track(items, description, total, console=Console(stderr=True), transient=True)
+        return
+    last = time.monotonic()
+    for done, item in enumerate(items):
+        if show and time.monotonic() - last > LINE_PERIOD_SECONDS:
+            print(f"{description}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+            last = time.monotonic()
+        yield item

@@ -1,0 +1,46 @@
+"""Which images a step holds, and all of its random draws, as pure functions of the seed and the step."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.random import Generator
+
+from memdet.data.records import Indices
+
+_ORDER, _STEP, _IMAGE, _MODEL = range(4)  # independent streams
+OBJECT_COST = 1 / 200  # of a full-sized image: a rough figure, which decides only how even the ranks are
+
+
+def _generator(seed: int, *key: int) -> Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=key))
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, size: int) -> Indices:
+    return _generator(seed, _ORDER, epoch).permutation(size)
+
+
+def step_images(seed: int, step: int, total_batch_size: int, size: int) -> list[int]:
+    """Return a step's images: the next ones in an endless series of shuffles of all `size`."""
+    places = (divmod(step * total_batch_size + position, size) for position in range(total_batch_size))
+    return [int(_epoch_order(seed, epoch, size)[place]) for epoch, place in places]
+
+
+def augmentation_rngs(seed: int, step: int, position: int) -> dict[str, Generator]:
+    return {"rng": _generator(seed, _IMAGE, step, position), "step_rng": _generator(seed, _STEP, step)}
+
+
+def sample_seed(seed: int, step: int, position: int) -> int:
+    return int(_generator(seed, _MODEL, step, position).integers(2**62))
+
+
+def deal(costs: Sequence[float], world_size: int) -> list[list[int]]:
+    """Share out positions among the ranks: the costliest first, each to the rank that has least."""
+    shares: list[list[int]] = [[] for _ in range(world_size)]
+    loads = [0.0] * world_size
+    for position in sorted(range(len(costs)), key=lambda at: -costs[at]):
+        rank = loads.index(min(loads))
+        shares[rank].append(position)
+        loads[rank] += costs[position]
+    return [sorted(share) for share in shares]

@@ -1,0 +1,134 @@
+"""Training augmentations. Each draws a View from an image's size alone, and renders the record through it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.random import Generator
+
+from memdet.data.views import Rendered, View, render
+from memdet.errors import ConfigError
+
+PATCH = 16
+# DETR resizes the short side to 400, 500 or 600, and crops from 384 up to all of it.
+CROP_BASES, SMALLEST_CROP = (400, 500, 600), 384
+CROP_ASPECTS = (3 / 4, 1.0, 4 / 3)  # width over height: a few, so that shapes recur and kernels are reused
+
+
+class Augmentation(Protocol):
+    """`rng` is this image's own. `step_rng` starts in the same state for every image of a step."""
+
+    @property
+    def image_size(self) -> int: ...
+
+    def largest_output(self) -> tuple[int, int]:
+        """Return a height and width that no output exceeds in area, nor, if turned to match, in either side."""
+
+    def view(self, height: int, width: int, rng: Generator, step_rng: Generator) -> View:
+        """Return what a call with the same generators will show of an image of this size."""
+
+    def __call__(self, record: Mapping[str, Any], *, rng: Generator, step_rng: Generator, masks: bool) -> Rendered: ...
+
+
+@dataclass(frozen=True)
+class ScaleJitter:
+    """ViTDet's large-scale jitter: resize the long side to `image_size` times a scale, and crop what exceeds it."""
+
+    image_size: int
+    min_scale: float = 0.1
+    max_scale: float = 2.0
+    horizontal_flip: bool = True
+    vertical_flip: bool = False
+    color_jitter: float = 0.0  # brightness, contrast and saturation each change by up to this share
+    keep_aspect: bool = False  # crop to the image's own shape at scale 1, not to a square
+    boxes_from_masks: bool = False  # detectron2's recompute_boxes
+    min_visible: float = 0.0  # drop objects with less than this share of their box in the crop
+
+    def __post_init__(self) -> None:
+        _require(self, image_size=(PATCH, math.inf), min_scale=(0.001, math.inf), color_jitter=(0, 1))
+        _require(self, max_scale=(self.min_scale, 100), min_visible=(0, 1))
+
+    def largest_output(self) -> tuple[int, int]:
+        side = _scaled(self.image_size, min(self.max_scale, 1))
+        return side, side
+
+    def view(self, height: int, width: int, rng: Generator, step_rng: Generator) -> View:
+        fit = self.image_size / max(height, width)
+        scale = fit * rng.uniform(self.min_scale, self.max_scale)
+        largest = self.largest_output()[0]
+        spans = []
+        for side in (width, height):
+            resized = _scaled(side, scale)
+            kept = min(resized, largest, _scaled(side, fit) if self.keep_aspect else largest)
+            start = int(rng.integers(resized - kept + 1))
+            spans.append((start * side / resized, (start + kept) * side / resized, kept))
+        (x0, x1, kept_width), (y0, y1, kept_height) = spans
+        return View((x0, y0, x1, y1), kept_height, kept_width, *_draw_look(self, rng))
+
+    def __call__(self, record: Mapping[str, Any], *, rng: Generator, step_rng: Generator, masks: bool) -> Rendered:
+        view = self.view(record["height"], record["width"], rng, step_rng)
+        return render(record, view, masks=masks, boxes_from_masks=self.boxes_from_masks, min_visible=self.min_visible)
+
+
+@dataclass(frozen=True)
+class ShortSideJitter:
+    """YOLOS's augmentation: flip, perhaps crop, and resize the short side, with `image_size` capping the long side.
+
+    Only images of equal shape share a forward pass, so the short side and the crops' shape are drawn once a step.
+    """
+
+    image_size: int
+    min_short: float = 0.36  # of image_size
+    max_short: float = 0.6
+    crop_probability: float = 0.5
+    horizontal_flip: bool = True
+    vertical_flip: bool = False
+    color_jitter: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require(self, image_size=(PATCH, math.inf), min_short=(0.001, 1), color_jitter=(0, 1))
+        _require(self, max_short=(self.min_short, 1), crop_probability=(0, 1))
+
+    def largest_output(self) -> tuple[int, int]:
+        return self._patches(self.max_short * self.image_size) * PATCH, self._patches(self.image_size) * PATCH
+
+    def _patches(self, pixels: float) -> int:
+        return min(_scaled(pixels, 1 / PATCH), int(self.image_size) // PATCH)
+
+    def view(self, height: int, width: int, rng: Generator, step_rng: Generator) -> View:
+        fewest, most = (self._patches(share * self.image_size) for share in (self.min_short, self.max_short))
+        short = int(step_rng.integers(fewest, most + 1)) * PATCH
+        aspect = float(step_rng.choice(CROP_ASPECTS))
+        if rng.random() < self.crop_probability:
+            share = rng.uniform(SMALLEST_CROP / rng.choice(CROP_BASES), 1)
+            crop_height = share * min(height, width / aspect)
+            x0, y0 = rng.uniform(0, width - crop_height * aspect), rng.uniform(0, height - crop_height)
+            window, shape = (x0, y0, x0 + crop_height * aspect, y0 + crop_height), (1.0, aspect)
+        else:
+            window, shape = (0, 0, width, height), (height, width)
+        scale = min(short / min(shape), self.image_size / max(shape))
+        new_height, new_width = (self._patches(side * scale) * PATCH for side in shape)
+        return View(window, new_height, new_width, *_draw_look(self, rng))
+
+    def __call__(self, record: Mapping[str, Any], *, rng: Generator, step_rng: Generator, masks: bool) -> Rendered:
+        return render(record, self.view(record["height"], record["width"], rng, step_rng), masks=masks)
+
+
+def _scaled(pixels: float, scale: float) -> int:
+    return max(round(pixels * scale), 1)
+
+
+def _draw_look(settings: ScaleJitter | ShortSideJitter, rng: Generator) -> tuple[bool, bool, tuple[float, ...]]:
+    flip_x, flip_y = (rng.random(2) < 0.5).tolist()
+    jitter = settings.color_jitter
+    colors = tuple(rng.uniform(1 - jitter, 1 + jitter, 3).tolist()) if jitter else ()
+    return settings.horizontal_flip and flip_x, settings.vertical_flip and flip_y, colors
+
+
+def _require(settings: object, **ranges: tuple[float, float]) -> None:
+    for name, (low, high) in ranges.items():
+        value = getattr(settings, name)
+        if not isinstance(value, int | float) or not low <= value <= high:
+            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise ConfigError(f"The augmentation's {name} is {value!r}, but must be {allowed}.")

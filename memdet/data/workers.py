@@ -1,0 +1,148 @@
+"""Processes that load images.
+
+A worker is sent one record with each task and keeps nothing, so no worker holds the dataset. Results come back through
+a pipe, which needs no shared memory (containers have little), and a worker itself imports neither torch nor CUDA.
+"""
+
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import psutil
+
+from memdet.errors import ConfigError, MemdetError
+
+NO_MAIN_GUARD = 86  # a worker's exit status
+PAGING_FILE_TOO_SMALL = 1455  # Windows' ERROR_COMMITMENT_LIMIT
+MAX_WORKERS = 8
+WORKER_BYTES = 1 << 30  # room for a large photo, and for torch where a script imports it at its top
+FEWER_WORKERS = "Lower dataloader.train.num_workers; 0 loads images in the training process."
+PAGING_MESSAGE = (
+    f"Windows ran out of virtual memory for the data workers (error {PAGING_FILE_TOO_SMALL}, the paging file is too "
+    f"small). {FEWER_WORKERS} Or enlarge the paging file."
+)
+GUARD_MESSAGE = (
+    "The data workers start by importing your script, which then tried to train again. Put its work under "
+    '`if __name__ == "__main__":`, or set dataloader.train.num_workers=0.'
+)
+
+
+def choose_workers(device: str = "cuda", ranks: int = 1) -> int:
+    """Return how many workers each of this machine's `ranks` should have, within its cores and half its free RAM."""
+    if device == "cpu":
+        return 0  # the model needs the cores, and loading is a small part of a step
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    by_memory = psutil.virtual_memory().available // 2 // WORKER_BYTES
+    return max(min(cores // ranks - 1, by_memory // ranks, MAX_WORKERS), 0)
+
+
+def exit_if_reimported() -> None:
+    """End quietly if this is a new worker that is running an unguarded script again. The parent explains."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        os._exit(NO_MAIN_GUARD)
+
+
+class WorkerPool:
+    """Runs `function` in processes. A thread waits on each, so results arrive while the caller is busy."""
+
+    def __init__(self, function: Callable[..., Any], count: int, context: Any = None) -> None:
+        exit_if_reimported()
+        context = multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
+        try:
+            pickled = pickle.dumps(function)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"The augmentation cannot be sent to the data workers: {error}. "
+                "Define it at the top of an importable module, or set dataloader.train.num_workers=0."
+            ) from None
+        self._workers: list[tuple[Any, Any]] = []
+        self._idle: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        self._threads = ThreadPoolExecutor(count, thread_name_prefix="memdet-loader")
+        try:
+            for _ in range(count):
+                self._start(context, pickled)
+        except BaseException as error:
+            self.close()
+            if _is_paging_error(error):
+                raise MemdetError(PAGING_MESSAGE) from None
+            raise
+
+    def _start(self, context: Any, pickled: bytes) -> None:
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, pickled), daemon=True, name="memdet-worker")
+        with theirs:
+            process.start()
+        self._workers.append((process, ours))
+        self._idle.put((process, ours))
+
+    def submit(self, *arguments: Any) -> Future[Any]:
+        return self._threads.submit(self._call, arguments)
+
+    def _call(self, arguments: tuple[Any, ...]) -> Any:
+        process, connection = self._idle.get()
+        try:
+            connection.send(arguments)
+            result = connection.recv()
+        except (EOFError, OSError):
+            process.join(5)
+            raise MemdetError(_explain_death(process.exitcode)) from None
+        finally:
+            self._idle.put((process, connection))
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process, _ in self._workers:
+            process.kill()  # it holds nothing to save, and may have inherited a handler for SIGTERM
+        if not sys.is_finalizing():
+            self._threads.shutdown()
+        for process, connection in self._workers:
+            process.join()
+            connection.close()
+
+
+def _explain_death(status: int | None) -> str:
+    if status == NO_MAIN_GUARD:
+        return GUARD_MESSAGE
+    windows = f" (error {PAGING_FILE_TOO_SMALL}: enlarge the paging file)" if sys.platform == "win32" else ""
+    return f"A data worker ended with status {status}. The usual cause is too little RAM{windows}. {FEWER_WORKERS}"
+
+
+def _is_paging_error(error: BaseException) -> bool:
+    return getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL
+
+
+def _serve(connection: Any, pickled: bytes) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    function = None
+    try:
+        while True:
+            arguments = connection.recv()
+            try:
+                function = function or pickle.loads(pickled)
+                result = function(*arguments)
+            except MemdetError as error:
+                result = error
+            except Exception as error:
+                failure = RuntimeError(f"A data worker failed:\n{traceback.format_exc()}")
+                result = MemdetError(PAGING_MESSAGE) if _is_paging_error(error) else failure
+            connection.send(result)
+    except (EOFError, OSError):
+        return  # the parent has gone
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
