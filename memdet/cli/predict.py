@@ -1,0 +1,79 @@
+"""`memdet predict`"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from memdet.cli.run_options import add_run
+from memdet.errors import InputError
+
+if TYPE_CHECKING:
+    from memdet.results.detector import Detector
+    from memdet.results.result import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("images", metavar="IMAGE_OR_FOLDER", type=Path, nargs="+", help="folders are searched in depth")
+    parser.add_argument("--threshold", metavar="T", type=_threshold, help="least score (default: the run's best F1)")
+    parser.add_argument("--output", metavar="DIR", type=Path, help="write JSON, COCO results and drawn images here")
+    parser.add_argument("--no-draw", action="store_true", help="with --output, leave out the drawn images")
+    parser.add_argument("--json", action="store_true", help="print the detections as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from memdet.results.detector import Detector
+    from memdet.results.image_files import input_files
+    from memdet.results.outputs import DRAWN_FOLDER, OutputFolder, json_list
+
+    drawn = arguments.output / DRAWN_FOLDER if arguments.output and not arguments.no_draw else None
+    files = input_files(arguments.images, drawn)
+    detector = Detector.load(arguments.run, weights=arguments.weights, device=arguments.device)
+    print(f"Using {detector.describe()}, at threshold {_explain(detector, arguments.threshold)}.", file=sys.stderr)
+
+    counts: Counter[str] = Counter()
+    with ExitStack() as stack:
+        writers: list[Callable[[Result], None]] = [_print]
+        if arguments.output:
+            folder = OutputFolder(arguments.output, detector.classes, draw=not arguments.no_draw)
+            writers.append(stack.enter_context(folder).add)
+        if arguments.json:
+            append = stack.enter_context(json_list(sys.stdout))
+            writers[0] = lambda result: append(result.to_json())
+        for result in detector.predict_all(files, arguments.threshold):
+            counts.update(images=not result.error, objects=len(result.detections), bad=bool(result.error))
+            if result.error:
+                print(f"memdet: skipped {result.error}", file=sys.stderr)
+            for write in writers:
+                write(result)
+
+    bad = f" {counts['bad']} could not be read." if counts["bad"] else ""
+    where = f"The results are in {arguments.output}." if arguments.output else "--output DIR saves and draws them."
+    print(f"Found {counts['objects']} objects in {counts['images']} images.{bad} {where}", file=sys.stderr)
+    return InputError.exit_status if counts["bad"] else 0
+
+
+def _threshold(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"'{text}' is not a score between 0 and 1")
+
+
+def _explain(detector: "Detector", threshold: float | None) -> str:
+    if threshold is not None:
+        return f"{threshold:g}"
+    tuned = detector.summary is not None and detector.summary.operating_point is not None
+    return f"{detector.threshold:g} ({'the best F1 in validation' if tuned else 'the default'})"
+
+
+def _print(result: "Result") -> None:
+    if result.error is None:
+        labels = Counter(detection.label for detection in result.detections)
+        print(f"{result.file}: {', '.join(f'{count} {label}' for label, count in labels.most_common()) or 'nothing'}")

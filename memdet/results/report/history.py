@@ -1,0 +1,46 @@
+"""The scalars of a run, by name and step. Iteration 0 is step 1."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+
+class History:
+    def __init__(self) -> None:
+        self._values: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        self.step = 0
+
+    def add(self, iteration: int, values: Mapping[str, Any]) -> None:
+        self.step = max(self.step, iteration + 1)
+        for name, value in finite_numbers(values).items():
+            self._values[name][iteration + 1] = value
+
+    def add_logged(self, metrics_path: Path, steps: int) -> None:
+        """Take in the lines of a metrics.json up to the step at which a run resumes."""
+        if not metrics_path.exists():
+            return
+        for line in metrics_path.read_text(encoding="utf-8", errors="replace").splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # a kill can leave half a line
+                values = json.loads(line)
+                if values["iteration"] < steps:
+                    self.add(values["iteration"], values)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._values)
+
+    def series(self, name: str) -> dict[int, float]:
+        return dict(sorted(self._values.get(name, {}).items()))
+
+
+def finite_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in values.items()
+        if name != "iteration" and isinstance(value, Real) and math.isfinite(value)
+    }
