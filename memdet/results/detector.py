@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +11,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from memdet.data.images import as_rgb, read_image
-from memdet.errors import DataError, InputError, MemdetError
+from memdet.errors import ConfigError, DataError, InputError, MemdetError, WeightsError
 from memdet.execution import Execution
 from memdet.models.protocol import DetectionModel
 from memdet.results.hardware import choose_device, target_for
 from memdet.results.image_files import image_files
 from memdet.results.prediction import predict_image
 from memdet.results.result import Result
-from memdet.results.run import Choice, Run
+from memdet.results.run import WEIGHTS_FILES, Run
 from memdet.results.summary import DEFAULT_THRESHOLD, Summary, read_summaries
 
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[np.generic]
@@ -38,21 +39,15 @@ class Detector:
         self.execution = Execution(model.checked_target(target_for(place, run.setting("train", "amp") if run else {})))
 
     @classmethod
-    def load(cls, run: str | os.PathLike[str], *, weights: Choice | None = None, device: str = "auto") -> "Detector":
+    def load(cls, run: str | os.PathLike[str], *, weights: str | None = None, device: str = "auto") -> "Detector":
         """Load a run folder, a weights file in one, or by a preset's name its published COCO weights.
 
-        `weights` is `best` or `final`; by default the best if the run has them. `device` is `auto`, `cpu` or `cuda:N`.
+        For a run, `weights` is `best` (the default, if it has them) or `final`; for a preset, a local copy.
+        `device` is `auto`, `cpu`, `cuda` or `cuda:N`.
         """
         choose_device(device)  # before the weights, which can take minutes to arrive
-        if isinstance(run, str) and not os.path.exists(run):
-            # Presets are configs, which sit above this package.
-            from memdet.config.presets import PRESETS
-            from memdet.engine.pretrained import coco_detector
-
-            if run in PRESETS:
-                if weights is not None:
-                    raise InputError(f"{run} is a preset with one set of COCO weights. Only a run has {weights} ones.")
-                return cls(*coco_detector(run), device=device)
+        if isinstance(run, str) and not os.path.exists(run) and (published := _published(run, weights)):
+            return cls(*published, device=device)
         opened = Run.open(run, weights)
         return cls(opened.load_model(), opened.classes, device=device, run=opened)
 
@@ -63,14 +58,7 @@ class Detector:
         """
         threshold = self._checked(threshold)
         file = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        if file is not None and os.path.isdir(file):
-            raise InputError(f"{file} is a folder. Use predict_all for folders and lists.")
-        if file is None and not isinstance(image, Image.Image | np.ndarray):
-            raise InputError(
-                f"predict takes a path, a Pillow image or a NumPy array, not a {type(image).__name__}. "
-                "Use predict_all for folders and lists."
-            )
-        pixels = as_rgb(image) if file is None else read_image(file)
+        pixels = _pixels(image)
         try:
             prediction = predict_image(self.model, pixels, self.execution, threshold)
         except torch.OutOfMemoryError as error:
@@ -87,16 +75,11 @@ class Detector:
         An image that cannot be read gives a result with an `error`, and the rest go on.
         """
         threshold = self._checked(threshold)
-        single = isinstance(images, str | os.PathLike | Image.Image) or (
-            isinstance(images, np.ndarray) and images.ndim < 4
-        )
-        for source in [images] if single else images:  # type: ignore[union-attr]
-            is_path = isinstance(source, str | os.PathLike)
-            for image in image_files(Path(source)) if is_path else [source]:  # type: ignore[arg-type]
-                try:
-                    yield self.predict(image, threshold)  # type: ignore[arg-type]
-                except DataError as error:
-                    yield Result(str(image) if is_path else None, error=str(error))
+        for image in _each_image(images):
+            try:
+                yield self.predict(image, threshold)
+            except DataError as error:
+                yield Result(str(image) if isinstance(image, Path) else None, error=str(error))
 
     def describe(self) -> str:
         """Say which weights these are."""
@@ -109,3 +92,47 @@ class Detector:
         if not 0 <= threshold <= 1:
             raise InputError(f"The threshold is {threshold}, but scores lie between 0 and 1.")
         return threshold
+
+
+def _published(name: str, weights: str | None) -> tuple[DetectionModel, list[str]] | None:
+    """Return a preset's model with its COCO weights, and the classes; None if no preset has this name."""
+    # Presets are configs, which sit above this package.
+    from memdet.config.presets import load_preset, split_preset
+    from memdet.engine.pretrained import coco_detector
+    from memdet.models.sources import UnreachableError
+
+    try:
+        split_preset(name)
+    except ConfigError:
+        return None
+    if weights in WEIGHTS_FILES or not load_preset(name).model.coco_weights:
+        lacking = f"{weights} weights" if weights in WEIGHTS_FILES else "published COCO weights"
+        raise WeightsError(f"The preset {name} has no {lacking}. Give a run's folder, such as {Path('output', name)}.")
+    try:
+        return coco_detector(name, weights) if weights else coco_detector(name)
+    except UnreachableError as error:  # its advice is for training
+        raise WeightsError(f"{error.__cause__} Use --weights PATH for a copy on this machine.") from error
+
+
+def _pixels(image: Any) -> NDArray[np.uint8]:
+    if isinstance(image, Image.Image | np.ndarray):
+        try:
+            return as_rgb(image)
+        except OSError as error:  # Pillow decodes a file only now
+            raise DataError(f"{getattr(image, 'filename', '') or 'The image'} cannot be read: {error}.") from error
+    if isinstance(image, str | os.PathLike) and not os.path.isdir(image):
+        return read_image(image)
+    given = "a folder" if isinstance(image, str | os.PathLike) else f"a {type(image).__name__}"
+    raise InputError(
+        f"predict takes one file, Pillow image or NumPy array, not {given}. predict_all takes folders and lists."
+    )
+
+
+def _each_image(images: Any) -> Iterator[ImageSource]:
+    if isinstance(images, str | os.PathLike):
+        yield from image_files(Path(images))
+    elif isinstance(images, Iterable) and getattr(images, "ndim", 4) == 4:
+        for item in images:
+            yield from _each_image(item)
+    else:
+        yield images

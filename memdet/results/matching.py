@@ -98,7 +98,7 @@ def _pair_greedily(overlaps: NDArray[np.float64]) -> NDArray[np.int64]:
     free = np.ones(overlaps.shape[1], dtype=np.bool_)
     for row in np.flatnonzero((overlaps >= MATCH_IOU).any(axis=1)):
         open_overlaps = overlaps[row] * free
-        column = open_overlaps.argmax()
+        column = len(free) - 1 - open_overlaps[::-1].argmax()  # of equals the last, as COCO does
         if open_overlaps[column] >= MATCH_IOU:
             pairs[row], free[column] = column, False
     return pairs

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from pycocotools import mask as coco_mask
 
 from memdet.data.drawing import draw_objects
 from memdet.data.images import as_rgb, read_image
-from memdet.data.masks import segmentation_to_crop
+from memdet.data.masks import crop_box, segmentation_to_crop
 from memdet.errors import InputError
 from memdet.results.prediction import Prediction, Rle
 from memdet.structures import MaskCrop
@@ -27,7 +26,13 @@ class Detection:
 
     def mask_pixels(self) -> NDArray[np.bool_] | None:
         """Return the mask at the image's size, (height, width)."""
-        return None if self.mask is None else coco_mask.decode(self.mask).view(np.bool_)
+        if self.mask is None:
+            return None
+        pixels = np.zeros(self.mask["size"], np.bool_)
+        if crop := segmentation_to_crop(self.mask, *pixels.shape):
+            left, top, right, bottom = crop_box(crop)
+            pixels[top:bottom, left:right] = crop.pixels
+        return pixels
 
     def to_json(self) -> dict[str, Any]:
         fields = {"label": self.label, "score": self.score, "box": list(self.box)}
@@ -61,9 +66,12 @@ class Result:
 
     def draw(self, image: Image.Image | NDArray[np.generic] | None = None) -> Image.Image:
         """Return the image with the detections drawn on it. One that came from a file is read again."""
-        if image is None and self.file is None:
+        if image is not None:
+            pixels = as_rgb(image)
+        elif self.file is not None:
+            pixels = read_image(self.file)
+        else:
             raise InputError("This result did not come from a file, so pass the image to draw on.")
-        pixels = read_image(self.file) if image is None else as_rgb(image)
         if pixels.shape[:2] != (self.height, self.width):
             raise InputError(
                 f"The detections are for an image of {self.width}x{self.height}, and this is another size."

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import yaml
@@ -17,12 +17,10 @@ from memdet.errors import InputError, MemdetError, WeightsError
 from memdet.files import replacing, write_text
 from memdet.models.protocol import DetectionModel
 
-Choice = Literal["best", "final"]
-
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.yaml"
 EXAMPLE_FILE = "example.jpg"  # one validation image, on which exports are checked
-WEIGHTS_FILES: dict[Choice, str] = {"best": "model_best.safetensors", "final": "model_final.safetensors"}
+WEIGHTS_FILES = {"best": "model_best.safetensors", "final": "model_final.safetensors"}
 CONFIG_SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 FOREIGN_FAMILY = "detectron2"
 
@@ -71,7 +69,7 @@ class Run:
     weights_path: Path
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], weights: Choice | None = None) -> "Run":
+    def open(cls, path: str | os.PathLike[str], weights: str | None = None) -> "Run":
         """Open a run folder, or a weights file in one. Unless told, take the best weights, else the final ones."""
         path = Path(path).expanduser()
         if not path.exists():
@@ -89,7 +87,7 @@ class Run:
         return list(self.config["classes"])
 
     @property
-    def choice(self) -> Choice | None:
+    def choice(self) -> str | None:
         """Say whether these are the best or the final weights; None for another file."""
         return next((choice for choice, name in WEIGHTS_FILES.items() if name == self.weights_path.name), None)
 
@@ -168,9 +166,9 @@ def _check_description(path: Path, config: Any) -> None:
         raise InputError(f"{path}: every name in 'classes' must be text. Put quotes around numbers.")
 
 
-def _choose_weights(folder: Path, weights: Choice | None) -> Path:
+def _choose_weights(folder: Path, weights: str | None) -> Path:
     if weights is not None and weights not in WEIGHTS_FILES:
-        raise InputError(f"weights must be 'best' or 'final', not {weights!r}.")
+        raise InputError(f"A run's weights are 'best' or 'final', not {weights!r}.")
     names = [WEIGHTS_FILES[weights]] if weights else list(WEIGHTS_FILES.values())
     for name in names:
         if (folder / name).is_file():

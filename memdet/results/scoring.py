@@ -1,24 +1,21 @@
 """COCO's average precision and recall, for boxes and masks."""
 
-import io
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from memdet.data.masks import crop_to_rle, segmentation_to_crop
-from memdet.results.prediction import Prediction
+from memdet.results.prediction import Prediction, Rle
 from memdet.results.truth import Record, Truth, corner_and_size
 
 Annotation = dict[str, Any]
 
-# Positions along the axes of COCOeval's tables.
+# Positions along the axes of the scorer's tables.
 IOU_50, IOU_75 = 0, 5
 ANY_SIZE, SIZES = 0, {"s": 1, "m": 2, "l": 3}
 UP_TO_1, UP_TO_10, UP_TO_CAP = 0, 1, 2
@@ -68,11 +65,11 @@ def _evaluate(
     """Return precision, (IoU, recall, class, size, cap), and recall, (IoU, class, size, cap)."""
     objects = [list(_objects(truth, size, kind)) for truth, size in zip(truths, sizes, strict=True)]
     detections = [list(_detections(prediction, kind)) for prediction in predictions]
-    with redirect_stdout(io.StringIO()):  # it prints its progress
-        scorer = COCOeval(_index(objects, sizes, class_count), _index(detections, sizes, class_count), kind)
-        scorer.params.maxDets = [1, min(10, cap), cap]
-        scorer.evaluate()
-        scorer.accumulate()
+    # pycocotools gives the same figures, but matches in Python, which takes seconds for each crowded image.
+    scorer = COCOeval_faster(_index(objects, sizes, class_count), _index(detections, sizes, class_count), kind)
+    scorer.params.maxDets = [1, min(10, cap), cap]
+    scorer.evaluate()
+    scorer.accumulate()
     return scorer.eval["precision"], scorer.eval["recall"]
 
 
@@ -85,11 +82,19 @@ def _objects(truth: Truth, size: tuple[int, int], kind: str) -> Iterator[Annotat
             "iscrowd": int(truth.crowd[index]),
         }
         if kind == "segm":
-            if crop := segmentation_to_crop(truth.segmentations[index], *size):
-                item["segmentation"] = crop_to_rle(crop, *size)
+            mask = _true_mask(truth.segmentations[index], size)
+            if coco_mask.area(mask):
+                item["segmentation"] = mask
             else:  # its true mask is unknown, so a mask inside its box is neither right nor wrong
                 item |= {"segmentation": coco_mask.frPyObjects(np.array([box]), *size)[0], "iscrowd": 1}
         yield item
+
+
+def _true_mask(segmentation: Any, size: tuple[int, int]) -> Rle:
+    # Polygons are filled in the whole image's frame, as COCO does: in a crop's, a few edge pixels round the other way.
+    if isinstance(segmentation, list) and (polygons := [points for points in segmentation if len(points) >= 6]):
+        return coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
+    return crop_to_rle(segmentation_to_crop(segmentation, *size), *size)
 
 
 def _detections(prediction: Prediction, kind: str) -> Iterator[Annotation]:
@@ -117,7 +122,6 @@ def _index(per_image: Sequence[Sequence[Annotation]], sizes: Sequence[tuple[int,
 def _summarise(
     kind: str, classes: Sequence[str], precision: NDArray[np.float64], recall: NDArray[np.float64]
 ) -> dict[str, float | None]:
-    # COCOeval.summarize only knows a cap of 100.
     overall = precision[..., ANY_SIZE, UP_TO_CAP]
     tables = {
         "AP": overall,

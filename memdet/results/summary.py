@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +37,8 @@ class Summary:
     operating_point: dict[str, float] | None  # threshold, precision, recall and f1 where F1 is best; None if it is 0
     sweep: dict[str, list[float | None]]  # the same four, over all thresholds
     confusion: list[list[int]]  # true class, predicted class, count; -1 is the background
-    worst: list[dict]  # index, file, missed, false
-    examples: list[dict]
+    worst: list[dict[str, Any]]  # index, file, missed, false
+    examples: list[dict[str, Any]]
 
     @property
     def threshold(self) -> float:
@@ -54,7 +55,7 @@ def summarise(
     threshold = point["threshold"] if point else DEFAULT_THRESHOLD
 
     confusion: Counter[tuple[int, int]] = Counter()
-    images = []
+    images: list[dict[str, Any]] = []
     for index, (record, truth, prediction) in enumerate(zip(records, truths, predictions, strict=True)):
         mistakes = find_mistakes(truth, prediction.above(threshold))
         confusion += mistakes.confusion

@@ -3,8 +3,10 @@
 Where the model drops a box, this keeps its row and marks it, so every runtime can plan the graph's memory ahead.
 """
 
+from typing import Any
+
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from torch import Tensor, nn
 from torchvision.ops import nms, roi_align
 
@@ -18,6 +20,7 @@ from memdet.models.vitdet.pyramid import STRIDES
 from memdet.models.vitdet.roi_heads import STAGE_CODERS
 from memdet.models.vitdet.rpn import NMS_IOU
 
+op: Any = opset18  # its annotations describe ONNX values, and the exporter passes its own stand-ins
 ABSENT = -1e30  # the score of a row that holds no box
 EXECUTION = Execution(Target("cuda"))  # attention without the wider values that only PyTorch's CPU kernel needs
 
@@ -113,7 +116,7 @@ suppress.register_fake(lambda boxes, scores, iou, count: torch.empty_like(scores
 align_regions.register_fake(lambda level, boxes, side, scale: level.new_empty(len(boxes), level.shape[1], side, side))
 
 
-def _suppress_in_onnx(boxes: Tensor, scores: Tensor, iou: float, count: int) -> Tensor:
+def _suppress_in_onnx(boxes: Any, scores: Any, iou: float, count: int) -> Any:
     limits = op.Constant(value_ints=[count]), op.Constant(value_floats=[iou]), op.Constant(value_floats=[ABSENT / 2])
     triples = op.NonMaxSuppression(boxes, op.Unsqueeze(scores, [1]), *limits)  # group, 0, box
     kept = op.Gather(triples, [0, 2], axis=1)
@@ -121,7 +124,7 @@ def _suppress_in_onnx(boxes: Tensor, scores: Tensor, iou: float, count: int) -> 
     return op.ScatterND(nothing, kept, op.GatherND(scores, kept))
 
 
-def _align_regions_in_onnx(level: Tensor, boxes: Tensor, side: int, scale: float) -> Tensor:
+def _align_regions_in_onnx(level: Any, boxes: Any, side: int, scale: float) -> Any:
     images = op.Expand(op.Constant(value_int=0), op.Shape(boxes, end=1))
     return op.RoiAlign(
         level,

@@ -109,7 +109,7 @@ def _panel(
         ImageDraw.Draw(picture).rectangle((box + np.array([-1, -1, 1, 1])).tolist(), outline="white", width=5)
         ImageDraw.Draw(picture).rectangle(box.tolist(), outline=MISTAKE_COLOUR, width=3)
     if wrong.sum() <= MOST_CAPTIONS:
-        for index in np.flatnonzero(wrong):
+        for index in np.flatnonzero(wrong).tolist():
             draw_caption(picture, labels[index], (boxes[index, 0], boxes[index, 1]), MISTAKE_COLOUR, TEXT_SIZE)
     return picture
 

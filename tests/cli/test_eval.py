@@ -1,0 +1,101 @@
+import json
+import shutil
+
+import pytest
+import tiny
+from saved_runs import saved_run
+
+import memdet
+from memdet.cli import main
+
+FEW = {"model.max_detections": 30}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run on data with no validation split, evaluated after steps 2 and 4."""
+    folder = tmp_path_factory.mktemp("trained")
+    data = tiny.scenes(folder / "data", train=10, val=0)
+    memdet.train(**tiny.selection("vitdet", data, folder / "run", FEW | {"train.eval_period": 2}))
+    return folder
+
+
+def evaluate(capsys, *words, status=0):
+    capsys.readouterr()
+    assert main(["eval", *map(str, words), "--json"]) == status
+    output = capsys.readouterr()
+    return json.loads(output.out or "null"), output.err
+
+
+def logged_scores(run):
+    lines = map(json.loads, (run / "metrics.json").read_text(encoding="utf-8").splitlines())
+    return [{name: value for name, value in line.items() if "/" in name} for line in lines if "bbox/AP" in line]
+
+
+def test_eval_reproduces_the_logged_scores_of_the_best_and_the_final_weights(trained, capsys):
+    logged = logged_scores(trained / "run")
+    best_step = memdet.Detector.load(trained / "run").summary.step
+    assert logged[0] != logged[1]
+
+    scores, remarks = evaluate(capsys, trained / "run")
+    assert scores == logged[best_step // 2 - 1]
+    assert f"model_best.safetensors (step {best_step}) on 2 val images" in remarks
+    assert evaluate(capsys, trained / "run", "--weights", "final")[0] == logged[1]
+
+
+def test_the_runs_own_data_is_recognised_in_a_new_place_and_other_data_is_scored_whole(trained, tmp_path, capsys):
+    moved = shutil.copytree(trained / "data", tmp_path / "moved")
+    assert evaluate(capsys, trained / "run", "--data", moved, "--weights=final")[0] == logged_scores(trained / "run")[1]
+
+    other = tiny.scenes(tmp_path / "other", train=5, val=0)
+    assert "on 5 train images" in evaluate(capsys, trained / "run", "--data", other)[1]
+
+
+def test_classes_are_joined_by_name(trained, tmp_path, capsys):
+    expected, _ = evaluate(capsys, trained / "run", "--data", tiny.scenes(tmp_path / "data", train=1, val=6))
+    for path in (tmp_path / "data").rglob("*.json"):
+        labels = json.loads(path.read_text(encoding="utf-8"))
+        for item in labels["categories"]:
+            item.update(id=100 - item["id"], name=item["name"].replace("disc", "plate"))
+        for item in labels["annotations"]:
+            item["category_id"] = 100 - item["category_id"]
+        path.write_text(json.dumps(labels), encoding="utf-8")
+
+    scores, remarks = evaluate(capsys, trained / "run", "--data", tmp_path / "data")
+
+    kept = ("bbox/AP-star", "bbox/AP-triangle")
+    assert sum(expected[name] for name in kept) > 0
+    assert [scores[name] for name in (*kept, "bbox/AP-disc")] == [*(expected[name] for name in kept), None]
+    assert "not scored: plate" in remarks
+
+
+def test_a_bad_image_is_named_and_the_rest_are_scored_and_written(trained, tmp_path, capsys):
+    data = tiny.scenes(tmp_path / "data", train=1, val=3)
+    (data / "val" / "0002.jpg").write_bytes(b"no image")
+
+    scores, remarks = evaluate(capsys, trained / "run", "--data", data, "--output", tmp_path / "out", status=2)
+
+    assert scores["bbox/AP"] is not None
+    assert "0002.jpg" in remarks
+    results = json.loads((tmp_path / "out" / "coco_results.json").read_text(encoding="utf-8"))
+    assert {item["image_id"] for item in results} == {1, 3}
+
+
+def test_the_table_has_a_row_for_each_score(trained, capsys):
+    scores, _ = evaluate(capsys, trained / "run")
+    assert main(["eval", str(trained / "run")]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["AP50", f"{scores['bbox/AP50']:.1f}", f"{scores['segm/AP50']:.1f}"] in rows
+
+
+def test_data_that_cannot_be_scored_is_explained(trained, tmp_path, capsys):
+    assert "has no 'test' split. It has train, val" in evaluate(capsys, trained / "run", "--split=test", status=2)[1]
+
+    foreign = saved_run(tmp_path / "foreign", classes=["x", "y", "z"])
+    assert "Give one with --data" in evaluate(capsys, foreign, status=2)[1]
+    assert "the model has none of them" in evaluate(capsys, foreign, "--data", trained / "data", status=2)[1]
+
+    config = shutil.copytree(trained / "run", tmp_path / "run") / "config.yaml"
+    text = config.read_text(encoding="utf-8")
+    config.write_text(text.replace(str(trained / "data"), str(tmp_path / "gone")), encoding="utf-8")
+    assert "If it has moved, give --data" in evaluate(capsys, tmp_path / "run", status=2)[1]

@@ -1,0 +1,102 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+from saved_runs import CLASSES, photo, saved_run
+
+from memdet.cli import main
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return saved_run(tmp_path_factory.mktemp("run"), max_detections=5)
+
+
+def predict(*words):
+    return main(["predict", *map(str, words), "--threshold", "0.1"])
+
+
+@pytest.mark.windows
+def test_json_coco_results_and_drawings_are_written(run, tmp_path, capsys):
+    photo(tmp_path / "in" / "one" / "ü 1.png")
+    photo(tmp_path / "in" / "two" / "ü 1.jpg", height=90, width=70)
+
+    assert predict(run, tmp_path / "in", "--output", tmp_path / "out", "--json") == 0
+
+    printed = json.loads(capsys.readouterr().out)
+    written = json.loads((tmp_path / "out" / "predictions.json").read_text(encoding="utf-8"))
+    drawn = [item.pop("drawn") for item in written]
+    assert written == printed
+    assert drawn == ["drawn/ü 1.jpg", "drawn/ü 1-2.jpg"]
+    with Image.open(tmp_path / "out" / drawn[1]) as picture:
+        assert picture.size == (70, 90)
+    best = printed[1]["detections"][0]
+    assert set(best) == {"label", "score", "box", "mask"}
+
+    images = COCO(tmp_path / "out" / "coco_images.json")
+    results = images.loadRes(str(tmp_path / "out" / "coco_results.json"))
+    first = results.imgToAnns[2][0]
+    x, y, width, height = first["bbox"]
+    assert [x, y, x + width, y + height] == pytest.approx(best["box"])
+    assert images.cats[first["category_id"]]["name"] == best["label"] in CLASSES
+    assert results.annToMask(first).shape == (90, 70)
+
+
+def test_a_bad_image_is_named_and_the_rest_are_predicted(run, tmp_path, capsys):
+    (tmp_path / "a.jpg").touch()
+    photo(tmp_path / "b.jpg")
+
+    assert predict(run, tmp_path, "--json") == 2
+
+    output = capsys.readouterr()
+    assert [len(item["detections"]) for item in json.loads(output.out)] == [0, 5]
+    assert "a.jpg: the file is empty" in output.err
+
+
+def test_drawings_are_never_taken_for_input_nor_written_over_it(run, tmp_path, capsys):
+    photo(tmp_path / "a.jpg")
+    for _ in range(2):
+        assert predict(run, tmp_path, "--output", tmp_path) == 0
+    assert os.listdir(tmp_path / "drawn") == ["a.jpg"]
+    assert predict(run, tmp_path / "drawn" / "a.jpg", "--output", tmp_path) == 2
+    assert "drawings would replace it" in capsys.readouterr().err
+
+
+def test_wildcards_are_expanded_for_shells_that_do_not(run, tmp_path, capsys):
+    for name in ("a.png", "b.png", "c.jpg"):
+        photo(tmp_path / name)
+    assert predict(run, tmp_path / "*.png") == 0
+    assert [line.split(": ")[0][-5:] for line in capsys.readouterr().out.splitlines()] == ["a.png", "b.png"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("", "holds no images"), ("gone.jpg", "does not exist")])
+def test_having_no_image_is_one_message(run, tmp_path, capsys, name, message):
+    assert predict(run, tmp_path / name, "--json") == 2
+    assert capsys.readouterr() == ("", f"memdet: {tmp_path / name} {message}.\n")
+
+
+def test_ctrl_c_keeps_what_was_predicted(run, tmp_path, monkeypatch):
+    def one_image(*_):
+        yield photo(tmp_path / "a.png")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("memdet.results.image_files.input_files", one_image)
+    assert predict(run, tmp_path, "--output", tmp_path / "out", "--no-draw") == 130
+    assert len(json.loads((tmp_path / "out" / "coco_results.json").read_text(encoding="utf-8"))) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["vitdet", "yolos"])
+def test_a_new_process_needs_only_the_moved_folder(tmp_path, kind):
+    saved_run(tmp_path / "made here", kind).rename(tmp_path / "moved")
+    photo(tmp_path / "a.png")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty"), "MEMDET_CACHE": str(tmp_path / "empty")}
+    command = [sys.executable, "-m", "memdet", "predict", "moved", "a.png", "--json", "--threshold", "0"]
+
+    output = subprocess.run(command, cwd=tmp_path, env=os.environ | offline, capture_output=True, check=True).stdout
+
+    assert json.loads(output)[0]["detections"][0]["label"] in CLASSES
