@@ -39,9 +39,8 @@ def record(*objects, file_name="image.png", height=150, width=200):
 def prediction(*detections, masks=None):
     """Each detection is (class, box, score), best first."""
     classes, boxes, scores = zip(*detections, strict=True) if detections else ((), (), ())
-    return Prediction(
-        np.array(boxes, float).reshape(-1, 4), np.array(scores, np.float32), np.array(classes, np.int64), masks
-    )
+    corners = np.array(boxes, float).reshape(-1, 4)
+    return Prediction(corners, np.array(scores, np.float32), np.array(classes, np.int64), masks)
 
 
 def perfect_prediction(record):

@@ -104,10 +104,11 @@ def _scale(axes: Axes, by_step: bool, y_top: float | None, logarithmic: bool) ->
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.set_ylim(0, 1.02 * y_top if y_top else 1.08 * axes.dataLim.y1 or 1)
     axes.set_xlim(0, None if by_step else 1)
     if by_step:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
     axes.tick_params(which="both", length=0)

@@ -9,6 +9,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 
 class History:
     def __init__(self) -> None:
@@ -36,6 +38,13 @@ class History:
 
     def series(self, name: str) -> dict[int, float]:
         return dict(sorted(self._values.get(name, {}).items()))
+
+    def mean(self, name: str) -> float | None:
+        """Return the mean over all steps, where each logged value stands for the steps since the one before."""
+        points = self.series(name)
+        if not points:
+            return None
+        return float(np.average(list(points.values()), weights=np.diff([0, *points])))
 
 
 def finite_numbers(values: Mapping[str, Any]) -> dict[str, float]:

@@ -34,8 +34,13 @@ def render_page(
     config = _parse_config(config_text)
     plan = json.loads(_read_if_there(folder / PLAN_FILE) or "{}")
     best_step = evaluation["summary"].step if evaluation else None
-    progress = [_loss_chart(history), _score_chart(history, best_step)]
-    costs = [_time_chart(history), _memory_chart(history, plan), _rate_chart(history)]
+    progress = [
+        _loss_chart(history),
+        _score_chart(history, best_step),
+        _loss_parts_chart(history),
+        _rate_chart(history),
+    ]
+    costs = [_time_chart(history), _memory_chart(history, plan)]
     return _template().render(
         name=folder.resolve().name,
         version=__version__,
@@ -58,7 +63,7 @@ def render_page(
 @cache
 def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent, encoding="utf-8")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(loader=loader, autoescape=True)
     environment.filters["score"] = lambda value: "–" if value is None else f"{value:.1f}"
     environment.filters["gib"] = lambda value: f"{value / GIB:.2f} GiB" if value else "–"
     environment.filters["count"] = "{:,}".format
@@ -101,12 +106,16 @@ def _headlines(history: History, evaluation: dict[str, Any] | None) -> list[tupl
 
 
 def _loss_chart(history: History) -> Chart | None:
+    return line_chart("Loss", [Line("total", INK, history.series("total_loss"))])
+
+
+def _loss_parts_chart(history: History) -> Chart | None:
     def positive(name: str) -> dict[int, float]:
         return {step: value for step, value in history.series(name).items() if value > 0}
 
-    parts = [name for name in history.names if "loss" in name and name != "total_loss" and "/" not in name]
+    parts = [name for name in history.names if name.startswith("loss")]
     lines = [Line(name.removeprefix("loss_"), colour, positive(name)) for name, colour in zip(parts, cycle(PALETTE))]
-    return line_chart("Loss", [Line("total", INK, positive("total_loss")), *lines], logarithmic=True)
+    return line_chart("Parts of the loss", lines, logarithmic=True)
 
 
 def _score_chart(history: History, best_step: int | None) -> Chart | None:
@@ -122,17 +131,21 @@ def _rate_chart(history: History) -> Chart | None:
 
 
 def _time_chart(history: History) -> Chart | None:
-    whole, waiting = history.series("time"), history.series("data_time")
+    step_seconds, data_seconds = history.mean("time"), history.mean("data_time")
     note = ""
-    if waiting and sum(whole.values()):
-        share = min(sum(waiting.values()) / sum(whole.values()), 1)
-        note = f"A step takes {sum(whole.values()) / len(whole):.3g} s: {1 - share:.0%} model, {share:.0%} data."
+    if step_seconds and data_seconds is not None:
+        share = min(data_seconds / step_seconds, 1)
+        note = f"A step takes {step_seconds:.3g} s: {1 - share:.0%} model, {share:.0%} data."
         if share > SLOW_DATA_SHARE:
             note += " Raise dataloader.train.num_workers, or store the images at a smaller size."
-    lines = [
-        Line("whole step", PALETTE[0], whole, filled=True),
-        Line("waiting for data", PALETTE[1], waiting, filled=True),
-    ]
+
+    def line(label: str, colour: str, name: str) -> Line:
+        points = history.series(name)
+        if len(points) > 2:
+            points.pop(1, None)  # the first step starts the workers, and would flatten the rest
+        return Line(label, colour, points, filled=True)
+
+    lines = [line("whole step", PALETTE[0], "time"), line("waiting for data", PALETTE[1], "data_time")]
     return line_chart("Where the time goes", lines, y_label="seconds per step", note=note)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from memdet.data.drawing import draw_caption, draw_objects
+from memdet.data.drawing import caption, draw_objects
 from memdet.data.images import read_record_image
 from memdet.data.masks import segmentation_to_crop
 from memdet.files import replacing
@@ -20,7 +20,7 @@ from memdet.results.truth import Record, Truth
 from memdet.structures import MaskCrop, Sample
 
 PREDICTIONS_FOLDER, SAMPLES_FOLDER = "predictions", "samples"
-PANEL_SIDE, SAMPLE_SIDE, EXAMPLE_SIDE = 640, 512, 1536
+PANEL_LIMITS, SAMPLE_LIMITS, EXAMPLE_SIDE = (512, 640), (448, 448), 1536  # limits are a height and a width
 GAP, HEADING_HEIGHT, TEXT_SIZE = 12, 28, 14
 MOST_CAPTIONS = 12  # in a fuller image only the mistakes are named, and with more mistakes they are only framed
 MISTAKE_COLOUR, HEADING_COLOUR = (220, 20, 20), (255, 255, 255)
@@ -41,7 +41,7 @@ def embedded(path: Path) -> str:
 
 def write_samples(folder: Path, classes: Sequence[str], samples: Sequence[Sample], first_number: int) -> None:
     for number, sample in enumerate(samples, start=first_number):
-        image, scale = _fitted(sample.image.permute(1, 2, 0).numpy(), SAMPLE_SIDE)
+        image, scale = _fitted(sample.image.permute(1, 2, 0).numpy(), SAMPLE_LIMITS)
         class_ids = sample.classes.tolist()
         labels = [classes[index] for index in class_ids]
         picture = draw_objects(image, sample.boxes.numpy() * scale, labels, class_ids, _scaled(sample.masks, scale))
@@ -63,15 +63,15 @@ def write_example(folder: Path, records: Sequence[Record]) -> None:
     """Keep one image of the commonest shape, with objects in it if there is such a one."""
     shapes = [(round(record["width"] / record["height"], 2), bool(record.get("annotations"))) for record in records]
     commonest = max(dict.fromkeys(shapes), key=lambda shape: (shape[1], shapes.count(shape)))
-    pixels = read_record_image(records[shapes.index(commonest)])
-    image, _ = _fitted(pixels, min(max(pixels.shape[:2]), EXAMPLE_SIDE))
-    _save(Image.fromarray(image), folder / EXAMPLE_FILE)
+    image = Image.fromarray(read_record_image(records[shapes.index(commonest)]))
+    image.thumbnail((EXAMPLE_SIDE, EXAMPLE_SIDE))
+    _save(image, folder / EXAMPLE_FILE)
 
 
 def _comparison(classes: Sequence[str], record: Record, prediction: Prediction) -> Image.Image:
     truth, size = Truth.of(record), (record["height"], record["width"])
     mistakes = find_mistakes(truth, prediction)
-    image, scale = _fitted(read_record_image(record), PANEL_SIDE)
+    image, scale = _fitted(read_record_image(record), PANEL_LIMITS)
 
     def panel(objects: Truth | Prediction, labels: list[str], masks: Iterable, wrong: NDArray[np.bool_]) -> Image.Image:
         crops = _scaled((segmentation_to_crop(mask, *size) for mask in masks), scale)
@@ -110,22 +110,24 @@ def _panel(
         ImageDraw.Draw(picture).rectangle(box.tolist(), outline=MISTAKE_COLOUR, width=3)
     if wrong.sum() <= MOST_CAPTIONS:
         for index in np.flatnonzero(wrong).tolist():
-            draw_caption(picture, labels[index], (boxes[index, 0], boxes[index, 1]), MISTAKE_COLOUR, TEXT_SIZE)
+            tab = caption(labels[index], MISTAKE_COLOUR, TEXT_SIZE)
+            left, top = min(boxes[index, 0], picture.width - tab.width), boxes[index, 1] - tab.height
+            picture.paste(tab, (max(round(left), 0), max(round(top), 0)))
     return picture
 
 
 def _side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
     width, height = next(iter(panels.values())).size
-    sheet = Image.new("RGB", (2 * PANEL_SIDE + GAP, HEADING_HEIGHT + height), HEADING_COLOUR)
-    for left, (heading, panel) in zip((PANEL_SIDE - width, PANEL_SIDE + GAP), panels.items(), strict=True):
+    sheet = Image.new("RGB", (2 * width + GAP, HEADING_HEIGHT + height), HEADING_COLOUR)
+    for left, (heading, panel) in zip((0, width + GAP), panels.items(), strict=True):
         sheet.paste(panel, (left, HEADING_HEIGHT))
-        draw_caption(sheet, heading, (left, HEADING_HEIGHT - 4), HEADING_COLOUR, TEXT_SIZE + 2)
+        sheet.paste(caption(heading, HEADING_COLOUR, TEXT_SIZE + 2), (left, 2))
     return sheet
 
 
-def _fitted(image: NDArray[np.uint8], side: int) -> tuple[NDArray[np.uint8], float]:
-    """Return the image with a long side of `side`, and the scale."""
-    scale = side / max(image.shape[:2])
+def _fitted(image: NDArray[np.uint8], limits: tuple[int, int]) -> tuple[NDArray[np.uint8], float]:
+    """Return the image as large as fits `limits`, and the scale."""
+    scale = min(limits[0] / image.shape[0], limits[1] / image.shape[1])
     size = max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1)
     return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR)), scale
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from memdet.data.drawing import class_color
 from memdet.results.report.charts import INK, PALETTE, Chart, Line, line_chart
 from memdet.results.report.pictures import comparison_path, embedded
 from memdet.results.summary import Summary
 
 MOST_CURVES = len(PALETTE)
-MOST_CONFUSED_CLASSES = 20
+MOST_LISTED = 20
 
 
 def evaluation_section(folder: Path, classes: Sequence[str], summary: Summary) -> dict[str, Any]:
@@ -27,6 +28,7 @@ def evaluation_section(folder: Path, classes: Sequence[str], summary: Summary) -
         "classes": _class_rows(classes, summary, counts),
         "charts": [chart for chart in (_precision_chart(summary), _threshold_chart(summary)) if chart],
         "confusion": _confusion_table(classes, counts),
+        "colours": {name: class_color(index) for index, name in enumerate(classes) if len(classes) <= MOST_LISTED},
         "worst": _pictures(folder, "worst", summary.worst),
         "examples": _pictures(folder, "example", summary.examples),
     }
@@ -83,7 +85,7 @@ def _threshold_chart(summary: Summary) -> Chart | None:
 
 def _confusion_table(classes: Sequence[str], counts: NDArray[np.int64]) -> dict[str, Any]:
     mistakes = (counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal())[:-1]
-    shown = sorted(np.argsort(-mistakes, kind="stable")[:MOST_CONFUSED_CLASSES].tolist())
+    shown = sorted(np.argsort(-mistakes, kind="stable")[:MOST_LISTED].tolist())
     rows = [
         {
             "name": classes[true] if true >= 0 else None,
