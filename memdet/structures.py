@@ -1,10 +1,15 @@
 """What passes between the data, the models and the results."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+
+if TYPE_CHECKING:  # loader workers and `memdet check` use MaskCrop, and never load torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)

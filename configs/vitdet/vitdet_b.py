@@ -1,8 +1,7 @@
 """ViTDet-B with Mask R-CNN heads, for fine-tuning."""
 
-from memdet.data.transforms import ScaleJitter
-
 from memdet.config import LazyCall as L
+from memdet.data.transforms import ScaleJitter
 from memdet.models.vitdet import ViTDet, ViTDetSpec
 
 from ..common.data import dataloader

@@ -2,10 +2,10 @@
 
 from .vitdet_b import dataloader, lr_multiplier, model, optimizer, train
 
-model.update(width=384, heads=6, position_grid=37, global_up_to=640, square_pad=False, drop_path=0.0)
+model.update(width=384, heads=6, position_grid=37, class_token=True, global_up_to=640, drop_path=0.0)
 model.update(channels=128, anchor_size=None, rpn_convs=1, pre_nms_topk=[1000, 1000], post_nms_topk=[500, 500])
 model.update(roi_samples=128, box_convs=0, box_fcs=[512, 512], mask_convs=2, mask_channels=64)
-model.update(coco_weights="", backbone_weights="facebook/dinov2-small")
+model.update(coco_weights="", backbone_weights="facebook/dinov2-small", square_pad=False)
 
 dataloader.train.total_batch_size = 2
 dataloader.train.augmentation.update(min_scale=0.7, max_scale=1.3, keep_aspect=True)

@@ -72,6 +72,20 @@ def apply_override(config: DictConfig, key: str, value: Any) -> None:
         raise ConfigError(f"{key} cannot be {value!r}: {str(error).splitlines()[0]}") from error
 
 
+def refuse_unknown_keys(config: DictConfig, known: DictConfig, source: object) -> None:
+    """Refuse what a file sets beside the keys of `known`, since nothing would read it. Lazy calls check their own."""
+
+    def check(node: DictConfig, allowed: DictConfig, prefix: str) -> None:
+        for name in node:
+            if prefix and name not in list(allowed):
+                key = f"{prefix}{name!s}"
+                raise ConfigError(f"{source}: unknown key '{key}'.{_suggestion(known, key)}")
+            if isinstance(allowed.get(name), DictConfig) and isinstance(node.get(name), DictConfig):
+                check(node[name], allowed[name], f"{prefix}{name!s}.")
+
+    check(config, known, "")
+
+
 def _parse_value(text: str) -> Any:
     if text.lower() in WORDS:
         return WORDS[text.lower()]

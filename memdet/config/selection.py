@@ -8,14 +8,15 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from memdet.config.lazy import load_config, target_of
-from memdet.config.overrides import FLAGS, apply_override, parse_overrides
+from memdet.config.lazy import as_config, load_config, target_of
+from memdet.config.overrides import FLAGS, apply_override, parse_overrides, refuse_unknown_keys
 from memdet.config.presets import configs_folder, load_preset, split_preset
 from memdet.config.settings import Settings
 from memdet.errors import ConfigError
 from memdet.models.protocol import DetectionModel
 
 SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
+PLAIN_SECTIONS = {"train": "train.py", "dataloader": "data.py"}
 PathOrName = str | os.PathLike[str]
 
 
@@ -78,13 +79,16 @@ def _load(selection: Selection, changes: Mapping[str, Any]) -> tuple[str, DictCo
 
 
 def _complete(config: DictConfig, source: PathOrName) -> None:
-    """Check that a config is whole, and give it the `train` keys that it leaves out."""
+    """Check that a config is whole, and give it the plain keys that it leaves out."""
     if missing := [name for name in SECTIONS if name not in config]:
         raise ConfigError(f"{source} does not define {', '.join(missing)}. A config has {', '.join(SECTIONS)}.")
     model = target_of(config.model)
     if not (isinstance(model, type) and issubclass(model, DetectionModel)):
         raise ConfigError(f"{source}: `model` is not one of memdet's models.")
-    _fill(config.train, load_config(configs_folder() / "common" / "train.py").train)
+    common = configs_folder() / "common"
+    defaults = as_config({name: load_config(common / file)[name] for name, file in PLAIN_SECTIONS.items()})
+    refuse_unknown_keys(config, defaults, source)
+    _fill(config, defaults)
 
 
 def _fill(node: DictConfig, defaults: DictConfig) -> None:

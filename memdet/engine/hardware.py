@@ -5,20 +5,9 @@ import torch
 from memdet.config.settings import Settings
 from memdet.errors import ConfigError
 from memdet.execution import Precision, Target
+from memdet.results.hardware import NATIVE_BF16, choose_device
 
-NATIVE_BF16 = (8, 0)  # older cards emulate it, and their attention then falls back to the quadratic kernel
-
-
-def choose_device(name: str = "auto") -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = torch.device("cuda" if name == "auto" else name).index or 0
-    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
-        raise ConfigError(
-            f"train.device is {name}, but PyTorch finds no such GPU. `memdet doctor` says why; "
-            "train.device=cpu trains without one."
-        )
-    return torch.device("cuda", index)
+__all__ = ["choose_device", "target_for", "target_of_device"]
 
 
 def target_for(settings: Settings, capability: tuple[int, int] | None) -> Target:

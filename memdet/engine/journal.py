@@ -82,4 +82,5 @@ def format_status(values: Mapping[str, float], images: int, steps_left: int, ram
     if "peak_reserved_bytes" in values:
         memory += f", reserved {format_size(values['peak_reserved_bytes'])}"
     speed, left = images / values["time"], timedelta(seconds=round(steps_left * values["time"]))
-    return f"loss {values.get('total_loss', math.nan):.3f}  lr {values['lr']:.2e}  {speed:.3g} images/s  {memory}  ETA {left}"
+    loss = values.get("total_loss", math.nan)
+    return f"loss {loss:.3f}  lr {values['lr']:.2e}  {speed:.3g} images/s  {memory}  ETA {left}"

@@ -80,8 +80,7 @@ class Loop:
             self._count_bad_step(math.isfinite(sum(losses.values())), describe)
         for name, value in values.items():
             self._window[name].append(value)
-        if self.progress.steps == 1:
-            self.job.show_samples(self.reporter, samples)
+        self.job.show_samples(self.reporter, samples)
 
     def _count_bad_step(self, loss_is_finite: bool, describe: Callable[[], str]) -> None:
         self.progress.skipped_steps += 1

@@ -72,7 +72,7 @@ class PresetJob(Job):
             seed=self.settings.seed,
             masks=self._masks,
             start_step=start_step,
-            num_workers=choose_workers(device.type) if workers is None else workers,
+            num_workers=choose_workers(device.type, world_size) if workers is None else workers,
             rank=rank,
             world_size=world_size,
             pin_memory=device.type == "cuda",

@@ -83,6 +83,7 @@ class Recovery:
 
     def _attempt(self, work: Callable[[], Result]) -> tuple[Result | None, str]:
         """Return the result, or None and the allocator's complaint."""
+        oldest_node = torch.zeros((), requires_grad=True).clone()
         try:
             with self.meter:
                 return work(), ""
@@ -91,6 +92,9 @@ class Recovery:
                 raise
             failure = str(error).partition(" If reserved")[0]
         # Only here, past the handler, does no traceback keep the failed pass's activations alive.
+        # And a failed backward leaves tasks in autograd's CPU queue, with their graph. The queue serves newer nodes
+        # first, so a backward through an older one empties it.
+        oldest_node.backward()
         gc.collect()
         torch.cuda.empty_cache()
         return None, failure

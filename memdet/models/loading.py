@@ -16,7 +16,7 @@ def load_exactly(
     """Load all of `tensors` into all of the model but `fresh`, or raise before anything is changed."""
     if not may_reset and (random := [name for name in model.state_dict() if name in fresh]):
         raise WeightsError(
-            f"{source} is not a trained detector of these classes: {len(random)} tensors would be random ({random[-1]})."
+            f"{source} is no detector of these classes: {len(random)} tensors would be random ({random[-1]})."
         )
     own = {name: tensor for name, tensor in model.state_dict().items() if name not in fresh}
     given = {name: tensor for name, tensor in tensors.items() if name not in fresh}

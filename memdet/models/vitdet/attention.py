@@ -22,10 +22,47 @@ QUERY_CHUNK = 512
 SELF_CHECK_TOLERANCE = {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1}
 
 
-def grid_attention(qkv: Tensor, heads: int, row_table: Tensor, column_table: Tensor, target: Target) -> Tensor:
-    """Attend within each grid of (B, H, W, 3C), and return (B, H, W, C). The tables are (any length, C / heads)."""
+def windowed_attention(
+    qkv: Tensor,
+    grid: tuple[int, int],
+    heads: int,
+    tables: tuple[Tensor, Tensor],
+    window: int,
+    padding: Tensor | None,
+    target: Target,
+) -> Tensor:
+    """Attend within windows of side `window`, or globally if that is 0: from (B, tokens, 3C) to (B, tokens, C).
+
+    The tokens are the grid's, row by row, after a class token if there is one. That sees all and is seen by all.
+    Windows are filled up with `padding`, the projection's bias: projecting first spares the padding's share of work.
+    """
+    height, width = grid
+    leading, patches = qkv.split([qkv.shape[1] - height * width, height * width], 1)
+    shared = leading if leading.shape[1] else None
+    patches = patches.unflatten(1, grid)
+    if window:
+        mixed = _in_windows(patches, heads, tables, window, padding, target, shared)
+    else:
+        mixed = grid_attention(patches, heads, *tables, target, shared)
+    if shared is None:
+        return mixed.flatten(1, 2)
+    query, key, value = qkv.unflatten(2, (3, heads, -1)).transpose(1, 3).unbind(2)
+    summary = F.scaled_dot_product_attention(query[:, :, :1], key, value)
+    return torch.cat([summary.transpose(1, 2).flatten(2), mixed.flatten(1, 2)], 1)
+
+
+def grid_attention(
+    qkv: Tensor, heads: int, row_table: Tensor, column_table: Tensor, target: Target, shared: Tensor | None = None
+) -> Tensor:
+    """Attend within each grid of (B, H, W, 3C), and to the (B, 1, 3C) `shared` token. Return (B, H, W, C).
+
+    The tables are (any length, C / heads).
+    """
     batch, height, width, _ = qkv.shape
     query, key, value = qkv.reshape(batch, height * width, 3, heads, -1).unbind(2)  # (B, HW, heads, D)
+    if shared is not None:
+        _, shared_key, shared_value = shared.unflatten(2, (3, heads, -1)).unbind(2)
+        key, value = torch.cat([key, shared_key], 1), torch.cat([value, shared_value], 1)
     on_grid = query.unflatten(1, (height, width))
     by_row = torch.einsum("byxnd,ykd->byxnk", on_grid, _by_offset(row_table, height)).flatten(1, 2)
     by_column = torch.einsum("byxnd,xkd->byxnk", on_grid, _by_offset(column_table, width)).flatten(1, 2)
@@ -42,7 +79,8 @@ def fused_kernel_works(grid: tuple[int, int], head_width: int, target: Target, d
     generator = torch.Generator().manual_seed(0)
     heads = 2
     qkv = torch.randn(1, *grid, 3 * heads * head_width, generator=generator).to(device, DTYPES[target.precision])
-    tables = [torch.randn(2 * side - 1, head_width, generator=generator).to(device) / head_width for side in grid]
+    tables = [torch.randn(2 * side - 1, head_width, generator=generator) / head_width for side in grid]
+    tables = [table.to(device, torch.float32) for table in tables]
     upstream = torch.randn(1, *grid, heads * head_width, generator=generator).to(qkv)
     inputs = [tensor.requires_grad_() for tensor in (qkv, *tables)]
 
@@ -69,6 +107,30 @@ def resized_table(table: Tensor, length: int) -> Tensor:
     return table if len(table) == length else F.interpolate(table.T[None], length, mode="linear")[0].T
 
 
+def _in_windows(
+    qkv: Tensor,
+    heads: int,
+    tables: tuple[Tensor, Tensor],
+    window: int,
+    padding: Tensor | None,
+    target: Target,
+    shared: Tensor | None,
+) -> Tensor:
+    batch, height, width, channels = qkv.shape
+    rows, columns = -(-height // window), -(-width // window)
+    padding = qkv.new_zeros(channels) if padding is None else padding.to(qkv.dtype)
+    if width % window:
+        qkv = torch.cat([qkv, padding.expand(batch, height, -width % window, -1)], 2)
+    if height % window:
+        qkv = torch.cat([qkv, padding.expand(batch, -height % window, columns * window, -1)], 1)
+    qkv = qkv.reshape(batch, rows, window, columns, window, -1).transpose(2, 3).flatten(0, 2)
+    if shared is not None:
+        shared = shared[:, None].expand(-1, rows * columns, -1, -1).flatten(0, 1)
+    mixed = grid_attention(qkv, heads, *tables, target, shared)
+    mixed = mixed.reshape(batch, rows, columns, window, window, -1).transpose(2, 3)
+    return mixed.reshape(batch, rows * window, columns * window, -1)[:, :height, :width]
+
+
 def _by_offset(table: Tensor, side: int) -> Tensor:
     """Return (side, side, D): the table's row for each pair of query and key positions."""
     positions = torch.arange(side, device=table.device)
@@ -81,6 +143,8 @@ def _folded(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column
     rows = torch.eye(height, dtype=key.dtype, device=key.device)[:, None].expand(-1, width, -1)
     columns = torch.eye(width, width + spare, dtype=key.dtype, device=key.device).expand(height, -1, -1)
     codes = torch.cat([rows, columns], -1).flatten(0, 1)[:, None]  # (HW, 1, H + W + spare)
+    if key.shape[1] > len(codes):
+        codes = F.pad(codes, (0, 0, 0, 0, 0, 1))  # the shared token has no position
     query = torch.cat([query, by_row, by_column, query.new_zeros(*query.shape[:-1], spare)], -1)
     key = torch.cat([key, codes.expand(*key.shape[:-1], -1)], -1)
     # The CPU's fused kernel needs one width for all three; CUDA's memory-efficient one does not.
@@ -99,4 +163,6 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_col
 
 def _attend(query: Tensor, by_row: Tensor, by_column: Tensor, key: Tensor, value: Tensor) -> Tensor:
     bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)
+    if key.shape[-1] > bias.shape[-1]:
+        bias = F.pad(bias, (0, 1))
     return (query @ key + bias).softmax(-1) @ value

@@ -52,7 +52,7 @@ class ROIHeads(nn.Module):
     ) -> dict[str, Tensor]:
         """Return the sum over the images of each image's own mean."""
         drawn = regions = [self._draw(boxes, truth) for boxes, truth in zip(proposals, truths, strict=True)]
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for stage in range(len(self.stages)):
             logits, deltas = self.run_stage(stage, pooler([part.boxes for part in regions], BOX_POOL), execution)
             counts = [len(part.boxes) for part in regions]

@@ -19,6 +19,7 @@ class ViTDetSpec(Spec):
     global_blocks: tuple[int, ...] = (2, 5, 8, 11)
     global_up_to: int = 0  # up to this image_size, no block uses windows
     position_grid: int = 14  # side of the absolute position table
+    class_token: bool = False  # not in the published ViTDet; without it, DINOv2's features fall apart
     drop_path: float = 0.1
 
     channels: int = 256

@@ -1,4 +1,4 @@
-"""The plain ViT, with windowed and global blocks. Tokens stay on their grid: (B, H, W, C)."""
+"""The plain ViT, with windowed and global blocks. Tokens are (B, N, C): a grid, row by row."""
 
 import random
 from collections import OrderedDict
@@ -10,27 +10,9 @@ from torch import Tensor, nn
 
 from memdet.execution import Execution, Target
 from memdet.models.inputs import PATCH, upload
-from memdet.models.vitdet.attention import grid_attention
+from memdet.models.vitdet.attention import windowed_attention
 from memdet.models.vitdet.layers import NORM_EPS
 from memdet.models.vitdet.spec import ViTDetSpec
-
-
-def windowed_attention(
-    tokens: Tensor, qkv: nn.Linear, heads: int, row_table: Tensor, column_table: Tensor, window: int, target: Target
-) -> Tensor:
-    """Project (B, H, W, C) tokens and attend within windows of side `window`, or globally if that is 0."""
-    if not window:
-        return grid_attention(qkv(tokens), heads, row_table, column_table, target)
-    batch, height, width, channels = tokens.shape
-    # A padded token is zero, so it projects to the bias: projecting first spares the padding's share of the work.
-    projected = F.pad(F.linear(tokens, qkv.weight), (0, 0, 0, -width % window, 0, -height % window))
-    if qkv.bias is not None:
-        projected += qkv.bias.to(projected.dtype)
-    rows, columns = projected.shape[1] // window, projected.shape[2] // window
-    projected = projected.reshape(batch, rows, window, columns, window, -1).transpose(2, 3).flatten(0, 2)
-    mixed = grid_attention(projected, heads, row_table, column_table, target)
-    mixed = mixed.reshape(batch, rows, columns, window, window, channels).transpose(2, 3)
-    return mixed.reshape(batch, rows * window, columns * window, channels)[:, :height, :width].contiguous()
 
 
 class Attention(nn.Module):
@@ -42,9 +24,11 @@ class Attention(nn.Module):
         self.rel_pos_h = nn.Parameter(torch.zeros(2 * (window or grid) - 1, width // heads))
         self.rel_pos_w = nn.Parameter(torch.zeros(2 * (window or grid) - 1, width // heads))
 
-    def forward(self, tokens: Tensor, target: Target) -> Tensor:
-        mixed = windowed_attention(tokens, self.qkv, self.heads, self.rel_pos_h, self.rel_pos_w, self.window, target)
-        return self.proj(mixed)
+    def forward(self, tokens: Tensor, grid: tuple[int, int], target: Target) -> Tensor:
+        tables = self.rel_pos_h, self.rel_pos_w
+        return self.proj(
+            windowed_attention(self.qkv(tokens), grid, self.heads, tables, self.window, self.qkv.bias, target)
+        )
 
 
 class Block(nn.Module):
@@ -59,9 +43,11 @@ class Block(nn.Module):
             OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
         )
 
-    def forward(self, tokens: Tensor, attending: list[int], mixing: list[int], target: Target) -> Tensor:
+    def forward(
+        self, tokens: Tensor, grid: tuple[int, int], attending: list[int], mixing: list[int], target: Target
+    ) -> Tensor:
         """`attending` and `mixing` list the images that drop path lets through each branch."""
-        tokens = self._add(tokens, attending, lambda kept: self.attn(self.norm1(kept), target))
+        tokens = self._add(tokens, attending, lambda kept: self.attn(self.norm1(kept), grid, target))
         return self._add(tokens, mixing, lambda kept: self.mlp(self.norm2(kept)))
 
     def _add(self, tokens: Tensor, images: list[int], branch: Callable[[Tensor], Tensor]) -> Tensor:
@@ -77,9 +63,9 @@ class Block(nn.Module):
 class ViT(nn.Module):
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
-        self.position_grid = spec.position_grid
+        self.position_grid, self.class_token = spec.position_grid, spec.class_token
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, spec.width, PATCH, PATCH)))
-        # The first row belonged to pretraining's class token. It is unused, and kept for the checkpoints' shape.
+        # The first row is the class token. Models without one keep it for the checkpoints' shape.
         self.pos_embed = nn.Parameter(torch.empty(1, 1 + spec.position_grid**2, spec.width).normal_(std=0.02))
         self.blocks = nn.ModuleList(Block(spec, index) for index in range(spec.depth))
         for module in self.modules():
@@ -89,8 +75,10 @@ class ViT(nn.Module):
 
     def forward(self, pixels: Tensor, execution: Execution, seeds: Sequence[int] = ()) -> Tensor:
         """Map (B, 3, H, W) to (B, C, H / 16, W / 16). Drop path draws from each image's seed, if they are given."""
-        tokens = self.patch_embed(pixels).permute(0, 2, 3, 1)
-        tokens = tokens + self._positions(tokens.shape[1], tokens.shape[2])
+        grid = pixels.shape[2] // PATCH, pixels.shape[3] // PATCH
+        tokens = (self.patch_embed(pixels).permute(0, 2, 3, 1) + self._positions(*grid)).flatten(1, 2)
+        if self.class_token:
+            tokens = torch.cat([self.pos_embed[:, :1].expand(len(tokens), -1, -1), tokens], 1)
         streams = [random.Random(seed) for seed in seeds]
 
         def survivors(rate: float) -> list[int]:
@@ -99,9 +87,10 @@ class ViT(nn.Module):
             return [image for image, stream in enumerate(streams) if stream.random() >= rate]
 
         for index, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
             attending, mixing = survivors(block.drop_path), survivors(block.drop_path)
-            tokens = execution.run(f"block{index}", block, tokens, attending, mixing, execution.target)
-        return tokens.permute(0, 3, 1, 2)
+            tokens = execution.run(f"block{index}", block, tokens, grid, attending, mixing, execution.target)
+        return tokens[:, int(self.class_token) :].unflatten(1, grid).contiguous().permute(0, 3, 1, 2)
 
     def _positions(self, height: int, width: int) -> Tensor:
         table = self.pos_embed[:, 1:].unflatten(1, (self.position_grid, self.position_grid)).permute(0, 3, 1, 2)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from memdet.errors import WeightsError
 from memdet.models.loading import class_note, class_rows, load_exactly, resized_grid
 from memdet.models.plain_vit import is_plain_vit, plain_vit, require_heads
 from memdet.models.sources import Pretrained, find_pretrained
@@ -23,11 +24,15 @@ def load_vitdet(model: nn.Module, spec: ViTDetSpec, source: str, classes: Sequen
     own = model.state_dict()
     if is_plain_vit(pretrained.tensors):
         encoder, _ = plain_vit(pretrained)
-        # ViTDet has neither the class token nor the last norm.
+        if spec.class_token and "cls_token" in encoder:
+            encoder["pos_embed"][:, :1] += encoder["cls_token"]
+        # ViTDet has no last norm, and no parameter of its own for a class token.
         tensors = {VIT + name: value for name, value in encoder.items() if not name.startswith(("cls_token", "norm."))}
         fresh = {name for name in own if not name.startswith(VIT) or ".rel_pos_" in name}
         notes = ["The weights are a backbone alone: the pyramid and the heads start from random values."]
     else:
+        if (theirs := pretrained.config.get("class_token", spec.class_token)) != spec.class_token:
+            raise WeightsError(f"{pretrained.name} was trained with model.class_token={theirs}. Set the same.")
         tensors = {name: value for name, value in pretrained.tensors.items() if not name.startswith(NOT_WEIGHTS)}
         fresh, notes = _adapt_heads(tensors, own, pretrained, spec, classes)
     if _resize_positions(tensors, own, spec):

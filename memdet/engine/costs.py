@@ -1,0 +1,79 @@
+"""What a job's worst step costs: the training step itself, traced on a model that has no weights."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+
+from memdet.config.lazy import to_plain
+from memdet.engine.job import Job
+from memdet.engine.optimizer import build_optimizer
+from memdet.engine.step import Learner
+from memdet.execution import Execution, MemorySettings, OptimizerState, Target
+from memdet.memory.blanks import READABLE_ELEMENTS
+from memdet.memory.cache import cached, fingerprint
+from memdet.memory.estimate import gradients_of, state_of
+from memdet.memory.footprint import Footprint, replay
+from memdet.memory.skipping import build_weightless
+from memdet.memory.tracing import Recording, Tracer
+from memdet.models.protocol import DetectionModel
+
+# In their worst case memdet's own models take no size from a value, so little has to be computed for them.
+OWN_MODEL_ELEMENTS = 2**16
+
+
+@dataclass(frozen=True)
+class _Rig:
+    """A model and its optimizer in place, ready for any number of traced steps."""
+
+    tracer: Tracer
+    learner: Learner
+    setup: Recording
+    evaluation: Recording
+
+
+class Costs:
+    def __init__(self, job: Job, target: Target) -> None:
+        self.job, self.target = job, target
+        self.model = build_weightless(job.build_model)
+        self._rigs: dict[OptimizerState, _Rig] = {}
+        self._footprints: dict[MemorySettings, Footprint] = {}
+
+    def footprint(self, memory: MemorySettings) -> Footprint:
+        if memory not in self._footprints:
+            self._footprints[memory] = cached((self._key, memory), partial(self.trace, memory))
+        return self._footprints[memory]
+
+    def trace(self, memory: MemorySettings) -> Footprint:
+        """Trace afresh. One pass stands for the step: with the gradients held, each pass costs the same."""
+        state = memory.optimizer_state
+        if state not in self._rigs:
+            self._rigs = {state: self._rig(state)}  # the model can serve one optimizer at a time
+        rig, samples = self._rigs[state], self.job.worst_samples(memory.micro_batch_size)
+        with rig.tracer.recording(self.model) as step, rig.tracer.marking_parts():
+            rig.learner.accumulate(samples, self.model.normalisers(samples), memory, worst_case=True)
+            rig.learner.update()
+        return replay(self.target, rig.setup, step, rig.evaluation)
+
+    @cached_property
+    def _key(self) -> object:
+        job, config = self.job, self.job.config
+        worst_image = job.describe(job.worst_samples(1))
+        sections = to_plain(config.model), to_plain(config.optimizer), job.settings.clip_grad_norm
+        return fingerprint(self.model), sections, worst_image, self.target
+
+    def _rig(self, state: OptimizerState) -> _Rig:
+        model = self.model
+        model.zero_grad(set_to_none=True)
+        tracer = Tracer(self.target, OWN_MODEL_ELEMENTS if isinstance(model, DetectionModel) else READABLE_ELEMENTS)
+        with tracer.recording(model) as setup:
+            tracer.hold("weights", (*model.parameters(), *model.buffers()))
+            optimizer = build_optimizer(self.job.config.optimizer, model, state)
+            tracer.hold("gradients", gradients_of(model))
+            if not optimizer.state:
+                optimizer.step()  # the user's own optimizer makes its state on its first step
+            tracer.hold("optimizer", state_of(optimizer))
+        with tracer.recording(model) as evaluation, torch.no_grad():
+            self.job.worst_evaluation(model, Execution(self.target, worst_case=True))
+        learner = Learner.of(model, optimizer, self.target, self.job.settings.clip_grad_norm)
+        return _Rig(tracer, learner, setup, evaluation)

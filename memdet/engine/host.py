@@ -1,0 +1,63 @@
+"""The host's RAM and disk: what a run needs of them, and whether they have it."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from memdet.data.workers import WORKER_BYTES, choose_workers
+from memdet.engine.job import Job
+from memdet.errors import DoesNotFitError
+from memdet.memory.limit import format_size
+from memdet.models.protocol import Trainable
+
+STATE_BYTES_PER_PARAMETER = {"fp32": 8, "8bit": 2 + 8 / 256}  # two moments; in 8 bits, with a scale per 256
+
+
+def host_ram_bytes(job: Job, breakdown: Mapping[str, int], device: str, world_size: int = 1) -> int:
+    """Return what a run needs on top of Python and its libraries."""
+    workers = choose_workers(device, world_size) if job.settings.num_workers is None else job.settings.num_workers
+    # A run for a card is on the host only while it loads: the model, and a checkpoint beside it.
+    loading_bytes = 2 * breakdown["weights"] + breakdown["optimizer"]
+    model_bytes = loading_bytes if device == "cuda" else max(loading_bytes, sum(breakdown.values()))
+    return world_size * (model_bytes + workers * WORKER_BYTES)
+
+
+def disk_bytes(job: Job, breakdown: Mapping[str, int]) -> int:
+    """Return the size of the kept checkpoints, one more that is being written, and the best and the final weights."""
+    checkpoint_bytes = breakdown["weights"] + breakdown["optimizer"]
+    return (job.settings.checkpoints_kept + 1) * checkpoint_bytes + 2 * breakdown["weights"]
+
+
+def resident_breakdown(model: Trainable, optimizer_state: str) -> dict[str, int]:
+    """Count what needs no trace, for a run that is not planned."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return {
+        "weights": sum(parameter.nbytes for parameter in model.parameters()),
+        "gradients": sum(parameter.nbytes for parameter in trained),
+        "optimizer": int(STATE_BYTES_PER_PARAMETER[optimizer_state] * sum(parameter.numel() for parameter in trained)),
+    }
+
+
+def check_disk(needed_bytes: int, folder: Path) -> None:
+    """A resumed run's own files count as room, since they are replaced."""
+    held_bytes = sum(path.stat().st_size for pattern in ("*.pt", "*.safetensors") for path in folder.glob(pattern))
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes + held_bytes:
+        raise DoesNotFitError(
+            f"Checkpoints and weights need {format_size(needed_bytes)} in {folder}, and its disk has "
+            f"{format_size(free_bytes)} free. Free some space, move train.output_dir, or lower "
+            "train.checkpointer.max_to_keep."
+        )
+
+
+def ram_warnings(needed_bytes: int, held_bytes: int) -> list[str]:
+    """Warn and no more, since the system may page. `held_bytes` of the need are in use already."""
+    free_bytes = psutil.virtual_memory().available + held_bytes
+    if needed_bytes <= free_bytes:
+        return []
+    return [
+        f"This run can need {format_size(needed_bytes)} of RAM, and {format_size(free_bytes)} is free. Close other "
+        "programs or lower dataloader.train.num_workers; on a CPU, set train.memory_limit."
+    ]

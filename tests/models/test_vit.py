@@ -1,0 +1,134 @@
+import itertools
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import VitDetConfig, VitDetModel
+
+from memdet.execution import Execution, Target
+from memdet.models.vitdet import attention
+
+TARGETS = {"cpu": Target(), "cuda": Target("cuda", (8, 6)), "chunked": Target(attention="chunked")}
+
+
+def transformers_name(name):
+    name = name.replace("patch_embed.proj", "embeddings.projection").replace("blocks.", "encoder.layer.")
+    return name.replace("pos_embed", "embeddings.position_embeddings").replace(".attn.", ".attention.")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("size", [(96, 96), (80, 160)])
+def test_outputs_and_gradients_equal_transformers_vitdet(target, size, monkeypatch):
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 7)
+    ours = tiny.model(drop_path=0.0).backbone.net.double()
+    config = VitDetConfig(
+        hidden_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        image_size=96,
+        pretrain_image_size=48,
+        window_size=3,
+        window_block_indices=[0, 2],
+        use_relative_position_embeddings=True,
+    )
+    theirs = VitDetModel(config).double()
+    theirs.load_state_dict({transformers_name(name): value for name, value in ours.state_dict().items()})
+    pixels = torch.randn(2, 3, *size, dtype=torch.float64)
+
+    found, expected = ours(pixels, Execution(TARGETS[target])), theirs(pixels).last_hidden_state
+    upstream = torch.randn_like(expected)
+    found.backward(upstream)
+    expected.backward(upstream)
+
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
+    for name, parameter in ours.named_parameters():
+        wanted = theirs.get_parameter(transformers_name(name)).grad
+        assert wanted.any(), name
+        torch.testing.assert_close(parameter.grad, wanted, rtol=1e-8, atol=1e-9, msg=name)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_class_token_sees_every_window_and_is_seen_from_each(target):
+    qkv, tables = torch.randn(2, 1 + 4 * 6, 48).double(), (torch.randn(3, 8).double(), torch.randn(3, 8).double())
+    query, key, value = qkv.unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    scores = query @ key.mT / 8**0.5
+    cells = list(enumerate(itertools.product(range(4), range(6)), 1))
+    for (i, (y, x)), (j, (v, u)) in itertools.product(cells, cells):
+        together = (y // 2, x // 2) == (v // 2, u // 2)
+        scores[:, :, i, j] += query[:, :, i] @ (tables[0][y - v + 1] + tables[1][x - u + 1]) if together else -torch.inf
+
+    found = attention.windowed_attention(qkv, (4, 6), 2, tables, 2, None, TARGETS[target])
+
+    torch.testing.assert_close(found, (scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(("head_width", "grid"), [(64, (14, 14)), (80, (14, 14)), (64, (5, 6)), (20, (3, 3))])
+def test_a_card_is_handed_only_what_its_fused_kernel_accepts(head_width, grid, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *qkv, **options: calls.append((qkv, options)) or qkv[2]
+    )
+    tables = torch.randn(27, head_width), torch.randn(27, head_width)
+    target = Target("cuda", (8, 6), precision="bf16")
+    with target.autocast(torch.device("cpu")):
+        attention.grid_attention(torch.randn(1, *grid, 6 * head_width).bfloat16(), 2, *tables, target)
+
+    ((qkv, options),) = calls
+    assert options == {"scale": 1.0}
+    for tensor in qkv:
+        assert (tensor.ndim, tensor.dtype, tensor.stride(-1), tensor.storage_offset()) == (4, torch.bfloat16, 1, 0)
+        assert all(number % 8 == 0 for number in (tensor.shape[-1], *tensor.stride()[:-1]))
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        made = result if isinstance(result, tuple | list) else [result]
+        self.elements = max([self.elements, *(part.numel() for part in made if isinstance(part, torch.Tensor))])
+        return result
+
+
+@pytest.mark.parametrize("target", ["cpu", "chunked"])
+def test_no_tensor_has_a_score_for_every_pair_of_tokens(target):
+    side = 48
+    qkv = torch.randn(1, side, side, 48, requires_grad=True)
+    tables = torch.randn(2, 2 * side - 1, 16)
+    with LargestTensor() as largest:
+        attention.grid_attention(qkv, 1, *tables, TARGETS[target]).sum().backward()
+    assert largest.elements < side**4 / 4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_self_check_keeps_a_kernel_that_works(precision):
+    assert tiny.model().checked_target(Target(precision=precision)).attention == "fused"
+
+
+def test_the_self_check_falls_back_when_the_kernel_refuses():
+    # The CPU's kernel does refuse the unequal widths of the CUDA branch.
+    assert tiny.model().checked_target(TARGETS["cuda"]).attention == "chunked"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_self_check_falls_back_when_the_kernel_ignores_the_positions(precision, monkeypatch):
+    real = F.scaled_dot_product_attention
+
+    def truncating(query, key, value, scale):
+        return real(query * (torch.arange(query.shape[-1]) < 16), key, value, scale=scale)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", truncating)
+    assert tiny.model().checked_target(Target(precision=precision)).attention == "chunked"
+
+
+def test_drop_path_drops_at_its_rate_and_scales_what_it_keeps():
+    vit = tiny.model(depth=2, drop_path=0.25).backbone.net
+    with torch.no_grad():
+        for parameter in vit.parameters():
+            parameter.zero_()
+        vit.blocks[1].mlp.fc2.bias.fill_(1)
+        added = vit(torch.zeros(2000, 3, 16, 16), Execution(), seeds=range(2000))[:, 0, 0, 0]
+    assert added.unique().tolist() == pytest.approx([0, 1 / 0.75])
+    assert (added == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)

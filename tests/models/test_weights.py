@@ -1,0 +1,271 @@
+import functools
+import http.server
+import os
+import pickle
+import threading
+
+import detectron2_source
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+from memdet.config import instantiate, load_preset
+from memdet.errors import WeightsError
+from memdet.execution import Execution
+from memdet.models import sources
+from memdet.models.checkpoint_files import read_tensors
+from memdet.models.coco import COCO_CLASSES
+from memdet.models.loading import resized_patch_kernel
+
+OTHER_CLASSES = ["resistor", "diode"]
+
+
+def write_pickle(path, tensors, protocol=pickle.HIGHEST_PROTOCOL):
+    """In the form of detectron2's model zoo."""
+    content = {"model": {name: value.numpy() for name, value in tensors.items()}, "__author__": "tests"}
+    path.write_bytes(pickle.dumps(content, protocol))
+    return str(path)
+
+
+def changed(model, reference):
+    theirs = reference.state_dict()
+    return {name for name, value in model.state_dict().items() if name not in theirs or not value.equal(theirs[name])}
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_a_pickle_of_arrays_is_read(tmp_path, protocol):
+    tensors = {"a.weight": torch.randn(2, 3)}
+    write_pickle(tmp_path / "w.pkl", tensors, protocol)
+    torch.testing.assert_close(read_tensors(tmp_path / "w.pkl"), tensors)
+
+
+@pytest.mark.parametrize(("name", "save"), [("w.pkl", pickle.dump), ("w.pth", torch.save)])
+def test_code_in_a_checkpoint_is_refused_and_not_run(tmp_path, name, save):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with (tmp_path / name).open("wb") as file:
+        save({"model": Payload()}, file)
+    with pytest.raises(WeightsError, match=name):
+        read_tensors(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["w.pkl", "w.pth", "w.safetensors"])
+@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>"])
+def test_a_damaged_file_is_named(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(WeightsError, match=name):
+        tiny.model().load_pretrained(str(tmp_path / name), OTHER_CLASSES)
+
+
+@pytest.mark.parametrize("kind", ["vitdet", "cascade"])
+def test_fine_tuning_from_coco_resets_the_class_layers_and_nothing_else(tmp_path, kind):
+    published = tiny.model(kind, num_classes=80)
+    path = write_pickle(tmp_path / "coco.pkl", published.state_dict())
+    model = tiny.model(kind, seed=1, num_classes=2, coco_weights=path)
+
+    notes = model.load_pretrained("coco", OTHER_CLASSES)
+
+    layers = {name.split(".")[-2] for name in changed(model, published)}
+    assert layers == {"cls_score", "predictor"} | ({"bbox_pred"} if kind == "vitdet" else set())
+    assert "reset" in notes[0]
+    with pytest.raises(WeightsError, match="would be random"):
+        model.load_pretrained("coco", OTHER_CLASSES, may_reset=False)
+
+
+def test_classes_that_the_weights_know_keep_their_rows(tmp_path):
+    published = tiny.model(num_classes=80)
+    model = tiny.model(seed=1, num_classes=2, coco_weights=write_pickle(tmp_path / "coco.pkl", published.state_dict()))
+    model.load_pretrained("coco", ["dog", "person"])
+
+    features, rows = torch.randn(5, 32), [COCO_CLASSES.index("dog"), 0]
+    logits, deltas = published.roi_heads.box_predictor(features)
+    torch.testing.assert_close(model.roi_heads.box_predictor(features), (logits[:, [*rows, 80]], deltas[:, rows]))
+
+
+def test_a_mask_head_is_dropped_or_added_aloud(tmp_path):
+    for theirs, mine in ((True, False), (False, True)):
+        path = write_pickle(tmp_path / "w.pkl", tiny.model(masks=theirs).state_dict())
+        assert "mask head" in tiny.model(seed=1, masks=mine).load_pretrained(path, list("abc"))[0]
+
+
+@pytest.mark.parametrize("other", [dict(depth=2), dict(depth=4), dict(width=64), dict(cascade=True), dict(box_convs=1)])
+def test_weights_of_another_model_are_refused_and_change_nothing(tmp_path, other):
+    path = write_pickle(tmp_path / "other.pkl", tiny.model(seed=1, **other).state_dict())
+    model = tiny.model()
+    with pytest.raises(WeightsError, match=r"other\.pkl does not fit"):
+        model.load_pretrained(path, list("abc"))
+    assert not changed(model, tiny.model())
+
+
+def test_at_another_input_size_the_loaded_model_computes_what_the_original_does(tmp_path):
+    original, model = tiny.model().eval(), tiny.model(seed=1, image_size=160).eval()
+    notes = model.load_pretrained(write_pickle(tmp_path / "w.pkl", original.state_dict()), list("abc"))
+    pixels = torch.randn(1, 3, 160, 160)
+    torch.testing.assert_close(model.backbone(pixels, Execution()), original.backbone(pixels, Execution()))
+    assert "resized" in notes[-1]
+
+
+def test_yolos_loads_a_transformers_folder_and_replaces_only_the_class_layer(tmp_path):
+    published = tiny.model("yolos", num_classes=91)
+    published.network.save_pretrained(tmp_path)
+    model = tiny.model("yolos", seed=1, num_classes=2)
+    model.load_pretrained(str(tmp_path), OTHER_CLASSES)
+    assert changed(model, published) == {f"class_labels_classifier.layers.2.{name}" for name in ("weight", "bias")}
+
+
+def test_yolos_takes_more_tokens_and_another_grid(tmp_path):
+    published = tiny.model("yolos")
+    published.network.save_pretrained(tmp_path)
+    model = tiny.model("yolos", seed=1, detection_tokens=30, position_size=[128, 128])
+    model.load_pretrained(str(tmp_path), [f"LABEL_{index}" for index in range(3)])
+
+    pixels = torch.randn(1, 3, 128, 128)
+    tokens, expected = model.network.vit.embeddings(pixels), published.network.vit.embeddings(pixels)
+    torch.testing.assert_close(tokens[:, : expected.shape[1]], expected)
+    assert len(tokens[0, -30:].unique(dim=0)) == 30
+
+
+def test_yolos_from_a_plain_vit_gets_its_blocks_and_a_warning(tmp_path):
+    from transformers import ViTConfig, ViTModel
+
+    config = ViTConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128, image_size=48)
+    vit = ViTModel(config).eval()
+    vit.save_pretrained(tmp_path)
+    model = tiny.model("yolos", mid_positions=False).eval()
+
+    (warning,) = model.load_pretrained(str(tmp_path), list("abc"))
+
+    outputs = vit(torch.randn(1, 3, 48, 48), output_hidden_states=True)
+    encoded = model.network.vit.encoder(outputs.hidden_states[0], 48, 48).last_hidden_state
+    torch.testing.assert_close(model.network.vit.layernorm(encoded), outputs.last_hidden_state)
+    assert "very slowly" in warning
+
+
+def test_a_converted_dinov2_computes_the_originals_blocks(tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    dino = Dinov2Model(Dinov2Config(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, image_size=42)).eval()
+    with torch.no_grad():
+        for parameter in dino.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    dino.save_pretrained(tmp_path)
+    vit = tiny.model(global_up_to=96, class_token=True).eval()
+    vit.load_pretrained(str(tmp_path), list("abc"))
+    for block in vit.backbone.net.blocks:
+        block.attn.rel_pos_h.data.zero_(), block.attn.rel_pos_w.data.zero_()
+
+    # Given each 16-pixel patch shrunk to 14.
+    patches = F.interpolate((large := torch.randn(9, 3, 16, 16)), (14, 14), mode="bicubic")
+    images = [p.unflatten(0, (3, 3)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)[None] for p in (large, patches)]
+    expected = dino.encoder(dino.embeddings(images[1])).last_hidden_state[:, 1:]
+    torch.testing.assert_close(vit.backbone.net(images[0], Execution()).flatten(2).mT, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_16_pixel_kernel_is_left_alone():
+    kernel = torch.randn(4, 3, 16, 16)
+    assert resized_patch_kernel(kernel) is kernel
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@torch.no_grad()
+def test_vitdet_s_starts_with_dinov2s_features(real_data):
+    from transformers import Dinov2Model
+
+    import memdet
+    from memdet.models.inputs import normalised_batch
+
+    model = instantiate(load_preset("vitdet_s").model).eval()
+    model.load_pretrained("backbone", list("abc"))
+    dino = Dinov2Model.from_pretrained("facebook/dinov2-small").eval()
+    image = torch.tensor(memdet.read_image(min((real_data / "microcontrollers/test").glob("*.jpg")))).permute(2, 0, 1)
+    pixels = normalised_batch([image], image.shape[1:], torch.zeros(()))
+    mine, theirs = (F.interpolate(pixels, (18 * side, 24 * side), mode="bicubic", antialias=True) for side in (16, 14))
+
+    found = dino.layernorm(model.backbone.net(mine, Execution()).flatten(2).mT)
+    expected = dino(theirs).last_hidden_state[:, 1:]
+
+    # Unrelated patches agree to about 0.4, and without the class token these features agree to less than that.
+    assert F.cosine_similarity(found, expected, dim=-1).mean() > 0.99
+
+
+@pytest.fixture
+def server(tmp_path):
+    folder = tmp_path / "served"
+    folder.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield folder, f"http://127.0.0.1:{running.server_port}"
+        running.shutdown()
+
+
+def test_coco_weights_are_downloaded_once(server, monkeypatch):
+    folder, url = server
+    monkeypatch.setattr(sources, "DETECTRON2_FILES", f"{url}/")
+    write_pickle(folder / "model_final.pkl", tiny.model(num_classes=80).state_dict())
+    for _ in range(2):
+        model = tiny.model(seed=1, num_classes=80, coco_weights="detectron2://model_final.pkl")
+        model.load_pretrained("coco", COCO_CLASSES, may_reset=False)
+        assert not changed(model, tiny.model(num_classes=80))
+        (folder / "model_final.pkl").unlink(missing_ok=True)
+
+
+def test_unreachable_coco_weights_name_the_other_flags(server):
+    model = tiny.model(coco_weights=f"{server[1]}/gone.pkl", backbone_weights="some/vit")
+    with pytest.raises(WeightsError, match=r"gone\.pkl.*--weights backbone.*--weights none"):
+        model.load_pretrained("coco", OTHER_CLASSES)
+
+
+def test_a_silent_hub_is_given_up_on(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda url: released.wait())
+    monkeypatch.setattr(sources, "ANSWER_SECONDS", 0.05)
+    with pytest.raises(WeightsError, match=r"some/yolos.*no answer.*--weights none"):
+        tiny.model("yolos", coco_weights="some/yolos").load_pretrained("coco", OTHER_CLASSES)
+    released.set()
+
+
+@pytest.mark.parametrize("source", ["missing.pth", "runs/missing.safetensors", "bakbone"])
+def test_a_mistyped_path_is_not_taken_for_a_hub_id(source):
+    with pytest.raises(WeightsError, match="do not exist"):
+        tiny.model().load_pretrained(source, OTHER_CLASSES)
+
+
+def test_weights_that_are_not_finite_are_refused(tmp_path):
+    tensors = tiny.model().state_dict()
+    tensors["backbone.net.pos_embed"][0, 0, 0] = torch.nan
+    save_file(tensors, tmp_path / "w.safetensors")
+    with pytest.raises(WeightsError, match="not finite"):
+        tiny.model().load_pretrained(str(tmp_path / "w.safetensors"), list("abc"))
+
+
+def upstream_shapes(names):
+    from detectron2.config import instantiate as build
+
+    shapes = []
+    for name in names:
+        config = detectron2_source.vitdet_config(name).model
+        real_linspace = torch.linspace
+        torch.linspace = functools.partial(real_linspace, device="cpu")  # its drop-path rates are read back
+        with torch.device("meta"):
+            shapes.append({key: list(value.shape) for key, value in build(config).state_dict().items()})
+        torch.linspace = real_linspace
+    return shapes
+
+
+@pytest.mark.detectron2_main
+def test_the_six_published_models_have_upstreams_keys_and_shapes():
+    presets = [f"{cascade}vitdet_{size}" for cascade in ("", "cascade_") for size in "blh"]
+    names = [
+        name.replace("vitdet", "mask_rcnn_vitdet") + ("_75ep" if name[-1] == "h" else "_100ep") for name in presets
+    ]
+    for preset, expected in zip(presets, detectron2_source.in_subprocess(upstream_shapes, names), strict=True):
+        with torch.device("meta"):
+            state = instantiate(load_preset(preset).model).state_dict()
+        assert {key: list(value.shape) for key, value in state.items()} == expected
