@@ -45,7 +45,9 @@ def run_as_documented(path, image):
     [
         ("vitdet", {"depth": 2, "box_convs": 1}, (200, 110)),  # another shape than it was exported with
         ("yolos", {}, (300, 400)),
-        pytest.param("cascade", {"square_pad": False, "masks": False}, (300, 400), marks=pytest.mark.slow),
+        pytest.param(
+            "cascade", {"square_pad": False, "masks": False, "class_token": True}, (300, 400), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_onnx_gives_the_models_detections_on_another_image(tmp_path, kind, changes, size):
@@ -129,7 +131,13 @@ def test_detectron2s_main_branch_runs_the_export_and_finds_the_same(tmp_path):
         "anchor_size": None,
         "image_size": 100,
     }
-    cases = [("cascade", {}), ("vitdet", light), ("vitdet", {"image_size": 100, "mask_convs": 0}), ("vitdet", {})]
+    cases = [
+        ("cascade", {}),
+        ("vitdet", light),
+        ("vitdet", {"image_size": 100, "mask_convs": 0}),
+        ("vitdet", {"class_token": True, "square_pad": False}),
+        ("vitdet", {}),
+    ]
     classes = ["it's", "${oc.env:HOME}", "狗"]
 
     notes, names, shape = detectron2_source.in_subprocess(export_for_detectron2_main, str(tmp_path), cases, classes)

@@ -1,14 +1,16 @@
 """A lazy config from which detectron2's main branch builds the same ViTDet. This writes text; it imports none of it."""
 
+import re
 from collections.abc import Sequence
 
 from memdet.models.inputs import PATCH, PIXEL_MEAN, PIXEL_STD
+from memdet.models.vitdet.export_subclasses import CLASS_TOKEN_VIT, PADDED_PYRAMID
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.layers import NORM_EPS
 from memdet.models.vitdet.pyramid import STRIDES
 from memdet.models.vitdet.roi_heads import FOREGROUND_SHARE, STAGE_CODERS, STAGE_IOUS
 from memdet.models.vitdet.rpn import ASPECT_RATIOS, NEGATIVE_IOU, NMS_IOU, POSITIVE_IOU
-from memdet.models.vitdet.spec import SIZE_DIVISOR, ViTDetSpec
+from memdet.models.vitdet.spec import ViTDetSpec
 
 CHECKPOINT_FILE = "model.pth"
 
@@ -18,6 +20,7 @@ _IMPORTS = '''\
 from functools import partial
 from pathlib import Path
 
+import torch
 from detectron2.config import LazyCall as L
 from detectron2.data import DatasetMapper, build_detection_test_loader, get_detection_dataset_dicts
 from detectron2.data.transforms import ResizeShortestEdge
@@ -25,38 +28,32 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import GeneralizedRCNN, SimpleFeaturePyramid, ViT, roi_heads
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
+from detectron2.modeling.backbone import utils
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
-from torch import nn
 '''
-
-_PADDED_PYRAMID = f"""
-
-class PaddedPyramid(SimpleFeaturePyramid):
-    size_divisibility = {SIZE_DIVISOR}  # without square_pad, the base class asks for no padding at all
-
-"""
 
 
 def lazy_config(spec: ViTDetSpec, classes: Sequence[str]) -> str:
     parts = (_backbone(spec), _proposal_generator(spec), _roi_heads(spec), _top_level(spec, classes))
-    return _IMPORTS + ("" if spec.square_pad else _PADDED_PYRAMID) + "".join(parts)
+    subclasses = (CLASS_TOKEN_VIT if spec.class_token else "", "" if spec.square_pad else PADDED_PYRAMID)
+    return re.sub(r"\n{4,}", "\n\n\n", "".join((_IMPORTS, *subclasses, *parts)))
 
 
 def _backbone(spec: ViTDetSpec) -> str:
     return f"""
 backbone = L({"SimpleFeaturePyramid" if spec.square_pad else "PaddedPyramid"})(
-    net=L(ViT)(
+    net=L({"ClassTokenViT" if spec.class_token else "ViT"})(
         img_size={spec.image_size},
         patch_size={PATCH},
         embed_dim={spec.width},
         depth={spec.depth},
         num_heads={spec.heads},
         drop_path_rate={spec.drop_path},
-        norm_layer=partial(nn.LayerNorm, eps={NORM_EPS}),
+        norm_layer=partial(torch.nn.LayerNorm, eps={NORM_EPS}),
         use_rel_pos=True,
         window_size={spec.window_size},
         window_block_indexes={[block for block in range(spec.depth) if spec.window_of(block)]},

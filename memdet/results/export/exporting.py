@@ -1,7 +1,9 @@
 """Write beside the destination, check, and only then move into place."""
 
+import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,7 +39,7 @@ def export(detector: Detector, format: str, output: Path, image_path: Path | Non
     if format == "onnx" and output.exists() and output.suffix.lower() != ".onnx":
         raise InputError(f"{output} exists and is not an .onnx file. Choose another --output.")
     destination = output.parent if format == "onnx" else output
-    with _staging(output, destination) as staged:
+    with _staging(output, destination) as staged, _quietly():
         if format == "onnx":
             resized = resize_for_model(image, detector.model.input_size(*image.shape[:2]))
             notes = write_onnx(exporter, staged / output.name, detector.classes, detector.threshold, resized)
@@ -81,3 +83,16 @@ def _refuse_to_overwrite(staged: Path, destination: Path) -> None:
     old = {path.name for path in destination.glob("[!._]*")}
     if old & new and old - new:
         raise InputError(f"{destination} already holds {min(old & new)}, among other files. Choose another --output.")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back the other libraries' remarks on their own internals. The check says whether the result is right."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

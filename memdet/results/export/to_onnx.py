@@ -1,10 +1,7 @@
 """One ONNX file, with all that is needed to use it in its metadata."""
 
 import json
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,7 +32,7 @@ def write_onnx(exporter: Exporter, path: Path, classes: Sequence[str], threshold
         raise MemdetError(f"ONNX export needs {', '.join(absent)}: pip install {' '.join(PACKAGES)}")
     graph = exporter.onnx_graph(image)
     outputs = list(OUTPUTS)[: 4 if exporter.model.predicts_masks else 3]
-    with _quietly(), torch.no_grad():
+    with torch.no_grad():
         program = torch.onnx.export(
             graph.module.eval(),
             tuple(graph.inputs.values()),
@@ -79,16 +76,3 @@ def _run(path: Path, graph: OnnxGraph) -> Detections:
     arrays = session.run(None, {name: tensor.contiguous().numpy() for name, tensor in graph.inputs.items()})
     present = arrays[1] > 0
     return Detections(*(torch.from_numpy(array[present]) for array in arrays))
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back the exporter's remarks on its own internals. The check says whether the result is right."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)

@@ -1,0 +1,52 @@
+"""Source text for an exported config, where a model needs what detectron2's own classes have no argument for."""
+
+from memdet.models.vitdet.spec import SIZE_DIVISOR
+
+PADDED_PYRAMID = f"""
+
+class PaddedPyramid(SimpleFeaturePyramid):
+    size_divisibility = {SIZE_DIVISOR}  # without square_pad, the base class asks for no padding at all
+
+"""
+
+CLASS_TOKEN_VIT = '''
+
+class ClassTokenViT(ViT):
+    """The same parameters. The first row of pos_embed is a token that sees every patch and that every window sees."""
+
+    def forward(self, images):
+        patches = self.patch_embed(images)
+        grid = patches.shape[1:3]
+        patches = patches + utils.get_abs_pos(self.pos_embed, True, grid)
+        tokens = torch.cat([self.pos_embed[:, :1].expand(len(patches), -1, -1), patches.flatten(1, 2)], 1)
+        for block in self.blocks:
+            tokens = tokens + block.drop_path(self.attend(block.attn, block.norm1(tokens), grid, block.window_size))
+            tokens = tokens + block.drop_path(block.mlp(block.norm2(tokens)))
+        return {"last_feat": tokens[:, 1:].unflatten(1, grid).permute(0, 3, 1, 2)}
+
+    @staticmethod
+    def attend(attn, tokens, grid, window):
+        def split_heads(part):
+            return attn.qkv(part).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
+
+        def mix(scores, values):
+            return (scores.softmax(-1) @ values).unflatten(0, (-1, attn.num_heads)).transpose(1, 2).flatten(2)
+
+        queries, keys, values = split_heads(tokens)
+        summary = mix(attn.scale * queries[:, :1] @ keys.mT, values)
+
+        patches = tokens[:, 1:].unflatten(1, grid)
+        if window:
+            patches, padded_grid = utils.window_partition(patches, window)
+        shape = patches.shape[1:3]
+        shared = tokens[:, :1].repeat_interleave(len(patches) // len(tokens), 0)
+        queries, keys, values = split_heads(torch.cat([shared, patches.flatten(1, 2)], 1))
+        queries = queries[:, 1:]
+        to_shared, to_patches = (attn.scale * queries @ part.mT for part in (keys[:, :1], keys[:, 1:]))
+        to_patches = utils.add_decomposed_rel_pos(to_patches, queries, attn.rel_pos_h, attn.rel_pos_w, shape, shape)
+        patches = mix(torch.cat([to_shared, to_patches], -1), values).unflatten(1, shape)
+        if window:
+            patches = utils.window_unpartition(patches.contiguous(), window, padded_grid, grid)
+        return attn.proj(torch.cat([summary, patches.flatten(1, 2)], 1))
+
+'''
