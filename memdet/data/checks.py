@@ -114,7 +114,7 @@ def _check_size(path: str, labelled: Size, facts: _ImageFacts) -> Iterator[Probl
         sizes = f"{facts.stored[0]}x{facts.stored[1]}, and its labels were made for {labelled[0]}x{labelled[1]}"
         yield Problem("resized-image", path, f"the file is {sizes}.")
     elif fit == "stored":
-        yield Problem("stored-orientation", path, "its labels fit the pixels as stored, and so are used on those.")
+        yield Problem("stored-orientation", path, "the size in its labels is that of the pixels as stored.")
 
 
 def _inspect_all(paths: list[str]) -> Iterator[_ImageFacts | Problem]:

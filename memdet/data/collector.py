@@ -45,6 +45,10 @@ class Collector:
         self.mask_faults: list[tuple[int, str]] = []
         self.object_count = 0
 
+    @property
+    def has_errors(self) -> bool:
+        return any(problem.severity == "error" for problem in self.problems)
+
     def report(self, kind: str, file: str, message: str, place: str = "") -> None:
         self.problems.append(Problem(kind, file, message, place))
 
@@ -75,6 +79,12 @@ class Collector:
         if text not in self.classes and len(self.classes) >= MAX_CLASSES:
             raise LabelError(f"there are over {MAX_CLASSES:,} classes.")
         return self.classes.setdefault(text, len(self.classes))
+
+    def numbered_class(self, number: int) -> int:
+        """Name the classes up to `number` by their numbers, for labels that come without names."""
+        while len(self.classes) <= number:
+            self.class_id(len(self.classes))
+        return number
 
     def add_image(
         self, path: str, splits: Sequence[str], label_file: str, size: tuple[Any, Any] | None, image_id: Any = None
@@ -133,6 +143,10 @@ class Collector:
                 del self.coordinates[before:]
                 fault = f"a polygon has {length} usable numbers, but needs x and y for three points or more."
                 self.mask_faults.append((self.object_count, fault))
+
+
+def bounds(polygon: Sequence[float]) -> list[float]:
+    return [min(polygon[::2]), min(polygon[1::2]), max(polygon[::2]), max(polygon[1::2])]
 
 
 def _side(value: Any, name: str) -> int:

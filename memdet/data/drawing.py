@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 
 from memdet.data.images import Pixels
 from memdet.data.masks import clipped
@@ -14,14 +14,15 @@ from memdet.structures import MaskCrop
 
 Color = tuple[int, int, int]
 MASK_OPACITY = 96  # of 255
-GOLDEN_TURN = 0.618034  # successive hues stay far apart, however many there are
+GOLDEN_TURN = 0.381966  # successive hues stay far apart, however many there are
 MOST_CAPTIONS = 60  # beyond this they would hide the image, so each class is named once
 LONGEST_CAPTION = 48
 
 
 def class_color(class_id: int) -> Color:
     hue = (0.58 + class_id * GOLDEN_TURN) % 1
-    red, green, blue = colorsys.hsv_to_rgb(hue, 0.8 if class_id % 2 else 0.9, 1.0 if class_id % 3 < 2 else 0.85)
+    is_pale_hue = 0.13 < hue < 0.53  # yellow to cyan, which vanish on a light image at full brightness
+    red, green, blue = colorsys.hsv_to_rgb(hue, 0.75 if class_id % 2 else 0.9, 0.72 if is_pale_hue else 0.98)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -32,44 +33,59 @@ def draw_objects(
     image = Image.fromarray(image_array).copy()
     corners = np.sort(np.asarray(boxes, np.float64).reshape(-1, 2, 2), axis=1).reshape(-1, 4).tolist()
     classes = [int(class_id) for class_id in class_ids]
-    for crop, class_id in reversed(list(zip(masks, classes, strict=False))):
-        if crop is not None:
-            _draw_mask(image, clipped(crop, image.height, image.width), class_color(class_id))
+    for index in reversed(range(len(masks))):  # one at a time, as the sequence may decode them on demand
+        if crop := masks[index]:
+            _draw_mask(image, clipped(crop, image.height, image.width), class_color(classes[index]))
     draw = ImageDraw.Draw(image)
     crowded = len(corners) > MOST_CAPTIONS
     thickness = max(round(max(image.size) / (800 if crowded else 320)), 1)
     for box, class_id in reversed(list(zip(corners, classes, strict=True))):
         draw.rectangle(box, outline=class_color(class_id), width=thickness)
     captioned = sorted(map(classes.index, set(classes))) if crowded else range(len(corners))
-    for index in reversed(captioned):
-        x0, y0, _, _ = corners[index]
-        draw_caption(image, labels[index], (x0, y0), class_color(classes[index]), max(round(max(image.size) / 48), 10))
+    size = max(round(max(image.size) / 48), 10)
+    tabs: list[tuple[Image.Image, int, int]] = []
+    for index in captioned:
+        if labels[index].strip():
+            tab = caption(labels[index], class_color(classes[index]), size)
+            tabs.append((tab, *_free_place(tab, corners[index], image, tabs)))
+    for tab, left, top in reversed(tabs):
+        image.paste(tab, (left, top))
     return image
+
+
+def _free_place(
+    tab: Image.Image, box: list[float], image: Image.Image, taken: list[tuple[Image.Image, int, int]]
+) -> tuple[int, int]:
+    """Put a caption above its box, or else along the box's top or bottom edge, wherever it hides no other."""
+    left = max(min(round(box[0]), image.width - tab.width), 0)
+    tops = (box[1] - tab.height, box[1], box[3] - tab.height, box[3])
+    places = [(left, max(min(round(top), image.height - tab.height), 0)) for top in tops]
+
+    def hidden(place: tuple[int, int]) -> int:
+        return sum(-tab.width < place[0] - x < other.width and abs(place[1] - y) < tab.height for other, x, y in taken)
+
+    return min(places, key=hidden)
 
 
 def _draw_mask(image: Image.Image, crop: MaskCrop, color: Color) -> None:
     if not crop.pixels.size:
         return
     shape = Image.fromarray(crop.pixels.astype(np.uint8) * 255)
-    inner = ImageOps.crop(ImageOps.expand(shape, 1).filter(ImageFilter.MinFilter(3)), 1)
-    shape.paste(MASK_OPACITY, mask=inner)  # the outline stays solid
+    padded = np.pad(crop.pixels, 1)
+    inner = crop.pixels & padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
+    shape.paste(MASK_OPACITY, mask=Image.fromarray(inner))  # the outline stays solid
     image.paste(color, (crop.left, crop.top, crop.left + shape.width, crop.top + shape.height), shape)
 
 
-def draw_caption(image: Image.Image, text: str, corner: tuple[float, float], color: Color, size: int) -> None:
-    """Write `text` on a tab whose bottom left is at `corner`, moved as needed to stay inside the image."""
+def caption(text: str, color: Color, size: int) -> Image.Image:
+    """Return one line of text, in any script, on a tab of `color`."""
     text = " ".join(text.split())
-    if not text:
-        return
     path, text = _font_for(text if len(text) <= LONGEST_CAPTION else f"{text[: LONGEST_CAPTION - 3]}...")
     font, padding = _font(path, size), max(size // 4, 2)
-    width, height = font.getlength(text) + 2 * padding, size + padding + 1
-    left = max(min(corner[0], image.width - width), 0)
-    top = max(min(corner[1], image.height) - height, 0)
+    tab = Image.new("RGB", (round(font.getlength(text)) + 2 * padding, size + padding + 2), color)
     is_light = 0.299 * color[0] + 0.587 * color[1] + 0.114 * color[2] > 150
-    draw = ImageDraw.Draw(image)
-    draw.rectangle((left, top, left + width, top + height), fill=color)
-    draw.text((left + padding, top + height / 2), text, "black" if is_light else "white", font, anchor="lm")
+    ImageDraw.Draw(tab).text((padding, tab.height / 2), text, "black" if is_light else "white", font, anchor="lm")
+    return tab
 
 
 @lru_cache(maxsize=32)

@@ -44,9 +44,8 @@ def hold_out(records: Records, fraction: float) -> tuple[Records, Records] | Non
 
 def _groups(paths: list[str]) -> list[list[int]]:
     """Return the images that belong on one side together, in the order in which to take them."""
-    common = len(os.path.commonprefix([os.path.dirname(path) + os.sep for path in paths]).rpartition(os.sep)[0])
     groups = defaultdict(list)
     for index, path in enumerate(paths):
-        name = f"{os.path.dirname(path)[common:]}/{ROBOFLOW_COPY.sub('', stem_of(path))}".replace("\\", "/")
-        groups[hashlib.sha256(SEED + folded(name).encode("utf-8", "surrogatepass")).digest()].append(index)
+        name = folded(ROBOFLOW_COPY.sub("", stem_of(path))).encode("utf-8", "surrogatepass")
+        groups[hashlib.sha256(SEED + name).digest(), os.path.dirname(path)].append(index)
     return [groups[key] for key in sorted(groups)]

@@ -3,6 +3,7 @@
 An image is turned upright by its EXIF tag, loses its alpha channel, and is brought to 8 bits by `_to_8_bits`.
 """
 
+import io
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -35,6 +36,7 @@ UPRIGHT_TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 SIDEWAYS = (5, 6, 7, 8)
+OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}  # endings of Pillow's raw modes; N is little-endian
 
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit, which has no setting per call, refuses large photos
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -95,8 +97,8 @@ def open_record_image(record: Mapping[str, Any], scale: float = 1.0) -> tuple[Im
 def reduce_for(image: Image.Image, long_side: float) -> tuple[Size, int]:
     """Let a JPEG decode with at least `long_side` pixels on its long side. Return its full size, and the divisor."""
     if image.format not in ("JPEG", "MPO"):
-        if image.format == "TIFF":
-            _rgb(image)  # Pillow turns a TIFF upright as it loads, which may swap its sides
+        if image.format == "TIFF" and orientation_of(image) != 1:
+            image.load()  # Pillow turns a TIFF upright as it loads, and drops the tag
         return image.size, 1
     stored = image.size
     allowed = [by for by in (8, 4, 2) if max(stored) / by >= long_side and min(stored) >= by * by]
@@ -149,7 +151,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def opened(path: str | os.PathLike[str] | io.BytesIO) -> Iterator[Image.Image]:
     """Open an image. Whatever then goes wrong in decoding it becomes an ImageError."""
     too_large = f"the image has over {MAX_PIXELS:,} pixels. Cut it into tiles."
     try:
@@ -177,8 +179,8 @@ def _formats() -> list[str]:
     return ["JPEG", *sorted({known[suffix] for suffix in IMAGE_SUFFIXES & known.keys()} - {"JPEG"})]
 
 
-def _why_unidentified(path: str | os.PathLike[str]) -> str:
-    with open(path, "rb") as file:
+def _why_unidentified(path: str | os.PathLike[str] | io.BytesIO) -> str:
+    with io.BytesIO(path.getvalue()) if isinstance(path, io.BytesIO) else open(path, "rb") as file:
         head = file.read(32)
     if not head:
         return "the file is empty."
@@ -196,10 +198,27 @@ def _upright(image: Image.Image, orientation: int) -> Image.Image:
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         return Image.fromarray(_to_8_bits(np.asarray(image))).convert("RGB")
+    if deep := _deep_color(image):
+        return deep
     image.load()
     if image.mode == "P":
         image = image.convert("RGBA")  # straight to RGB, a palette with transparency draws a warning
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _deep_color(image: Image.Image) -> Image.Image | None:
+    """Read 16-bit colour, of which Pillow keeps the high bytes alone: with 12-bit data, a nearly black image."""
+    tiles, path = getattr(image, "tile", None), getattr(image, "filename", None)
+    if not tiles or not path or image.mode not in ("RGB", "RGBA"):
+        return None
+    layouts = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in tiles]
+    if not all(str(layout[0])[-4:] in OTHER_BYTE for layout in layouts):
+        return None
+    with Image.open(path, formats=_formats()) as twin:  # decoded with the other byte order, it has the low bytes
+        swapped = [(layout[0][:-4] + OTHER_BYTE[layout[0][-4:]], *layout[1:]) for layout in layouts]
+        twin.tile = [tile._replace(args=layout) for tile, layout in zip(tiles, swapped, strict=True)]
+        values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(twin)
+    return Image.fromarray(_to_8_bits(values[..., :3]))
 
 
 def _to_8_bits(values: NDArray[Any]) -> Pixels:

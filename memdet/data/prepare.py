@@ -9,7 +9,10 @@ from memdet.data.catalog import PathLike, read_dataset
 from memdet.data.checks import check_dataset, check_trainable
 from memdet.data.holdout import hold_out
 from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading, refuse
-from memdet.data.records import Records
+from memdet.data.progress import waiting
+from memdet.data.records import Dataset, Records
+from memdet.data.summary import densest
+from memdet.data.upright import turn_upright
 from memdet.data.workers import exit_if_reimported
 from memdet.errors import ConfigError
 
@@ -47,14 +50,15 @@ def prepare_data(
     exit_if_reimported()
     if isinstance(val_fraction, bool) or not isinstance(val_fraction, int | float) or not 0 <= val_fraction < 1:
         raise ConfigError(f"dataloader.dataset.val_fraction is {val_fraction!r}, but must be at least 0 and below 1.")
-    dataset = read_dataset(source, format=format, crowd=crowd)
+    if not isinstance(skip_bad_images, bool):
+        raise ConfigError(f"dataloader.dataset.skip_bad_images is {skip_bad_images!r}, but must be True or False.")
+    with waiting("Reading labels", progress):
+        dataset = read_dataset(source, format=format, crowd=crowd)
     problems = check_dataset(dataset, crowd=crowd, verify_images=verify_images, progress=progress)
-    skipped = [problem for problem in problems if skip_bad_images and problem.kind in IMAGE_ERRORS]
     errors = [problem for problem in problems if problem.severity == "error"]
     refuse(dataset.source, [error for error in errors if not (skip_bad_images and error.kind in IMAGE_ERRORS)])
 
-    bad_files = {problem.file for problem in skipped}
-    splits = {name: kept for name, records in dataset.splits.items() if (kept := _usable(records, bad_files))}
+    splits = _usable_splits(dataset, problems)
     refuse(dataset.source, check_trainable(dataset.source, splits))
     notes = list(_problem_notes(problems))
     if "val" not in splits or not splits["val"].trainable.any():
@@ -68,12 +72,6 @@ def prepare_data(
     return PreparedData(
         dataset.source, dataset.classes, splits, has_masks, most_objects, densest_file, long_side, notes
     )
-
-
-def densest(records: Records) -> tuple[int, str]:
-    """Return the most objects in one image, crowd regions aside, and that image."""
-    counts = np.bincount(records.owners[~records.crowd], minlength=len(records))
-    return int(counts.max()), records.file_name(int(counts.argmax()))
 
 
 def small_object_warning(records: Records, input_size: Callable[[int, int], tuple[int, int]]) -> str | None:
@@ -92,10 +90,17 @@ def small_object_warning(records: Records, input_size: Callable[[int, int], tupl
     )
 
 
-def _usable(records: Records, bad_files: set[str]) -> Records:
-    if bad_files:
-        records = records.select(np.flatnonzero([path not in bad_files for path in records.file_names]))
-    return records.with_objects(records.has_area)
+def _usable_splits(dataset: Dataset, problems: list[Problem]) -> dict[str, Records]:
+    bad_files = {problem.file for problem in problems if problem.kind in IMAGE_ERRORS}
+    sideways = {problem.file for problem in problems if problem.kind == "stored-orientation"}
+    splits = {}
+    for name, records in dataset.splits.items():
+        records = records.without_files(bad_files)
+        if records and sideways:
+            records = turn_upright(records, sideways, dataset.classes)
+        if records:
+            splits[name] = records.with_objects(records.has_area)
+    return splits
 
 
 def _add_validation(splits: dict[str, Records], fraction: float) -> str:

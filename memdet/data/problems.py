@@ -8,7 +8,6 @@ from typing import Literal
 from memdet.errors import DataError
 
 Severity = Literal["error", "warning", "repaired"]
-SEVERITIES: tuple[Severity, ...] = ("error", "warning", "repaired")
 LISTED_IN_AN_ERROR = 100
 
 # An error stops training. A warning deserves a look. A repair is made in memory.
@@ -27,7 +26,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "code-page": ("warning", "files that are not UTF-8"),
     "ignored-file": ("warning", "files that were not read"),
     "unlabelled-image": ("warning", "images that no label file mentions, left out"),
-    "no-label-file": ("warning", "listed images without a label file, taken as background"),
+    "no-label-file": ("warning", "images without a label file, taken as background"),
     "not-in-a-split": ("warning", "labelled images that belong to no split, left out"),
     "listed-twice": ("warning", "images listed twice in one split"),
     "in-two-splits": ("warning", "identical images in two splits, which flatter the scores"),
@@ -37,7 +36,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "similar-classes": ("warning", "class names that differ only in case or punctuation"),
     "untrained-class": ("warning", "classes with no training object"),
     "repeated-object": ("warning", "objects labelled twice with the same box"),
-    "stored-orientation": ("repaired", "images labelled without their EXIF rotation"),
+    "stored-orientation": ("repaired", "images labelled without their EXIF rotation, whose labels are turned upright"),
     "resized-image": ("repaired", "images resized after labelling, scaled back to their labels"),
     "size-from-image": ("repaired", "image sizes missing from the labels, read from the image"),
     "reversed-box": ("repaired", "boxes with reversed corners, sorted"),

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from rich.console import Console
@@ -10,6 +11,11 @@ from rich.progress import track
 
 Item = TypeVar("Item")
 LINE_PERIOD_SECONDS = 5.0
+
+
+def waiting(description: str, show: bool = True) -> AbstractContextManager[object]:
+    """Show a spinner in a terminal during work of unknown length."""
+    return Console(stderr=True).status(description, spinner="line") if show and sys.stderr.isatty() else nullcontext()
 
 
 def tracked(items: Iterable[Item], total: int, description: str, show: bool) -> Iterator[Item]:

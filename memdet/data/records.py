@@ -4,7 +4,7 @@ A list of dicts costs a kilobyte an object, and every forked process ends up wit
 Python object writes to its reference count. Here a dataset is a few arrays, and a dict is built when it is asked for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -173,6 +173,9 @@ class Records(Sequence[Record]):
         counts = self.object_counts[images]
         objects = np.repeat(self._starts[images] - starts_of(counts)[:-1], counts) + np.arange(counts.sum())
         return Records(self._columns, self._images[images], self._image_ids[images], self._objects[objects], counts)
+
+    def without_files(self, paths: Collection[str]) -> "Records":
+        return self.select(np.flatnonzero([path not in paths for path in self.file_names])) if paths else self
 
     def with_objects(self, keep: NDArray[np.bool_]) -> "Records":
         counts = np.bincount(self.owners[keep], minlength=len(self))

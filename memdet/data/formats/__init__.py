@@ -4,11 +4,11 @@ import os
 from types import ModuleType
 
 from memdet.data.collector import Collector
-from memdet.data.formats import coco, voc
-from memdet.data.formats.tree import Tree
+from memdet.data.formats import coco, labelme, voc, yolo
+from memdet.data.formats.tree import Tree, stem_of
 from memdet.errors import DataError
 
-READERS: dict[str, ModuleType] = {"coco": coco, "voc": voc}
+READERS: dict[str, ModuleType] = {"coco": coco, "voc": voc, "yolo": yolo, "labelme": labelme}
 BY_SUFFIX = {".xml": "voc", **dict.fromkeys([".yaml", ".yml", ".data", ".names", ".txt"], "yolo")}
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 SUPPORTED = "memdet reads COCO JSON, Pascal VOC XML, YOLO text files and LabelMe JSON."
@@ -24,7 +24,7 @@ def read_path(path: str, format: str, images: str | None = None) -> tuple[str, C
     name = _recognise(tree) if format == "auto" else format
     collector = Collector(READERS[name].PLACE_FORMAT, format_was_named=format != "auto")
     READERS[name].read(tree, collector)
-    if not collector.images and not any(problem.severity == "error" for problem in collector.problems):
+    if not collector.images and not collector.has_errors:
         raise DataError(f"{path} holds no labelled images in the format '{name}'.")
     return name, collector
 
@@ -33,7 +33,7 @@ def _recognise(tree: Tree) -> str:
     if tree.chosen:
         suffix = os.path.splitext(tree.chosen)[1].lower()
         if suffix == ".json":
-            return "labelme" if "labelme" in READERS and READERS["labelme"].label_files(tree) else "coco"
+            return "labelme" if labelme.label_files(tree) else "coco"
         if suffix not in BY_SUFFIX:
             raise DataError(f"{tree.chosen} is not a label file. {SUPPORTED} Name one, or the dataset's folder.")
         return BY_SUFFIX[suffix]
@@ -53,6 +53,10 @@ def _guess_damaged(tree: Tree) -> str:
         return "coco"
     if tree.labels(".xml"):
         return "voc"
+    images = {stem_of(name) for names in tree.images.values() for name in names}
+    for suffix, name in ((".json", "labelme"), (".txt", "yolo")):
+        if any(stem_of(path) in images for path in tree.labels(suffix)):
+            return name
     others = tree.files(".json", ".csv", ".tfrecord", ".txt", *ARCHIVES)
     example = f" {others[0]} is none of these." if others else ""
     count = sum(map(len, tree.images.values()))

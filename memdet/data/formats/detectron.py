@@ -58,9 +58,7 @@ def _class_id(value: Any, collector: Collector, has_names: bool) -> int:
     count = len(collector.classes) if has_names else MAX_CLASSES
     if not 0 <= number < count:
         raise LabelError(f"category_id is {number}, but must lie between 0 and {count - 1}, as an index of `classes`.")
-    while len(collector.classes) <= number:
-        collector.class_id(len(collector.classes))
-    return number
+    return collector.numbered_class(number)
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 from urllib.parse import unquote
 
 from memdet.data.collector import Collector
@@ -46,6 +46,7 @@ class ImageFinder:
         self._by_role: dict[tuple[str, ...], list[_Folder]] = defaultdict(list)
         for folder in self.folders:
             self._by_role[_role(folder.parts)].append(folder)
+        self._splits_with_folders = tree.splits_with_folders()
         self._tiers: dict[tuple[str, str, str | None], list[list[_Folder]]] = {}
 
     def find(self, stated: str, label_file: str, split: str | None, any_suffix: bool = False) -> str | None:
@@ -75,7 +76,7 @@ class ImageFinder:
         return found or os.path.normpath(os.path.join(os.path.dirname(label_file), stated.replace("\\", "/")))
 
     def for_label_file(self, label_file: str, stated: str = "") -> str:
-        """Return the image of a file that labels one image. Its own name counts most: renaming leaves `stated` stale."""
+        """Return the image of a file that labels one image. Its own name counts most, as `stated` goes stale."""
         split, stem = self.tree.split_of(os.path.dirname(label_file)), stem_of(label_file)
         name = stated.replace("\\", "/").rpartition("/")[2]
         agrees = folded(stem_of(name)) == folded(stem)
@@ -94,7 +95,7 @@ class ImageFinder:
             folders = self.folders
             if stated:
                 folders = [folder for folder in folders if folder.parts[-1:] == stated[-1:]] or folders
-            if split and any(folder.split == split for folder in folders):
+            if split and split in self._splits_with_folders:
                 folders = [folder for folder in folders if folder.split in (split, None)]
 
         def likeness(folder: _Folder) -> tuple[int, ...]:
@@ -141,4 +142,4 @@ def _role(parts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _shared(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    return len(os.path.commonprefix([first, second]))
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, first, second)))

@@ -13,8 +13,8 @@ NAME_LISTS = frozenset(
 
 def name_lists(tree: Tree) -> list[str]:
     """Return the dataset's lists of class names, those nearest to its root first."""
-    lists = [path for path in tree.files(".txt") if folded(os.path.basename(path)) in NAME_LISTS]
-    return sorted(tree.files(".names", ".labels") + lists, key=lambda path: path.count(os.sep))
+    lists = [path for path in tree.own_files(".txt") if folded(os.path.basename(path)) in NAME_LISTS]
+    return sorted(tree.own_files(".names", ".labels") + lists, key=lambda path: path.count(os.sep))
 
 
 def declared_order(tree: Tree) -> list[str]:

@@ -60,9 +60,10 @@ def _decode(data: bytes, path: str, collector: Collector) -> str:
     encodings = [encoding for mark, encoding in MARKS.items() if data.startswith(mark)]
     if data[:2].count(0) == 1:
         encodings.append("utf-16-le" if data[0] else "utf-16-be")
-    declared = DECLARED_ENCODING.match(data)
-    declared_bytewise = [declared[1].decode()] if declared and not declared[1].lower().startswith(b"utf") else []
-    for encoding in [*encodings, "utf-8", *declared_bytewise]:  # editors save as UTF-8 and leave the declaration
+    if (declared := DECLARED_ENCODING.match(data)) and not (name := declared[1].decode().lower()).startswith("utf"):
+        # Editors save as UTF-8 and leave the declaration, and a one-byte code page would accept that without an error.
+        encodings += ["utf-8", name] if name.startswith(("iso-8859", "latin", "windows-", "cp125")) else [name]
+    for encoding in [*encodings, "utf-8"]:
         with suppress(UnicodeError, LookupError):
             return data.decode(encoding)
     for encoding in (locale.getpreferredencoding(False), "cp1252"):

@@ -46,13 +46,22 @@ class Tree:
     def __init__(self, path: str) -> None:
         self.chosen = None if os.path.isdir(path) else path
         self.start = os.path.dirname(path) if self.chosen else path  # labels are looked for here
-        in_label_folder = folded(os.path.basename(self.start)) in LABEL_FOLDERS
-        self.root = os.path.dirname(self.start) if in_label_folder else self.start  # and images here
+        self.root = self.start  # and images here
         self.images: dict[str, list[str]] = {}  # names, by folder
         self._others: dict[str, list[str]] = defaultdict(list)  # paths, by suffix
         self._listed: set[str] = set()
         self._count = 0
         self.add(self.root)
+        if self.chosen or not self.images:
+            self._climb_out_of_labels()
+
+    def _climb_out_of_labels(self) -> None:
+        """The images of `annotations/` or `labels/train/` lie beside that folder."""
+        for folder in (self.start, os.path.dirname(self.start)):
+            if folded(os.path.basename(folder)) in LABEL_FOLDERS:
+                self.root = os.path.dirname(folder)
+                self.add(self.root)
+                return
 
     def add(self, top: str) -> None:
         """List a folder and those below it, following links."""
@@ -100,6 +109,15 @@ class Tree:
     def files(self, *suffixes: str) -> list[str]:
         return sorted(path for suffix in suffixes for path in self._others.get(suffix, ()))
 
+    def own_files(self, *suffixes: str) -> list[str]:
+        """Return the files at, above or below the labels, and not those of a dataset beside them."""
+        start = os.path.join(self.start, "")
+        return [
+            path
+            for path in self.files(*suffixes)
+            if path.startswith(start) or start.startswith(os.path.join(os.path.dirname(path), ""))
+        ]
+
     def labels(self, suffix: str) -> list[str]:
         """Return the label files that the user pointed at."""
         if self.chosen:
@@ -109,6 +127,9 @@ class Tree:
     def split_of(self, path: str) -> str | None:
         """Return the split that a folder, or a file of many images' labels, names below the root."""
         return split_in(path.removeprefix(self.root))
+
+    def splits_with_folders(self) -> set[str | None]:
+        return set(map(self.split_of, self._listed))
 
     def folder_splits(self, label_file: str) -> tuple[str, ...]:
         split = self.split_of(os.path.dirname(label_file))

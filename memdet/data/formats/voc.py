@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from memdet.data.collector import UNSUPPORTED_ADVICE, Collector
+from memdet.data.collector import UNSUPPORTED_ADVICE, Collector, bounds
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.names import declared_order
 from memdet.data.formats.text import peek, read_lines, read_xml, unreadable
@@ -30,10 +30,10 @@ def read(tree: Tree, collector: Collector) -> None:
     for path in tree.labels(".xml"):
         with collector.reading(path):
             _read_file(path, image_sets.claim(path) or tree.folder_splits(path), finder, collector)
-    for name, (list_file, splits) in image_sets.unclaimed().items():
-        image = finder.find(name[1], os.path.join(name[0], "JPEGImages", "_"), None, any_suffix=True)
-        collector.add_image(image or os.path.join(name[0], "JPEGImages", f"{name[1]}.jpg"), splits, list_file, None)
-        collector.report("no-label-file", list_file, f"{name[1]} has no XML file.")
+    for (base, name), (list_file, splits) in image_sets.unclaimed().items():
+        image = finder.find(name, list_file, None, any_suffix=True)
+        collector.add_image(image or os.path.join(base, "JPEGImages", f"{name}.jpg"), splits, list_file, None)
+        collector.report("no-label-file", list_file, f"{name} has no XML file.")
     if not tree.chosen:
         finder.report_unclaimed("give it an XML file with no objects")
 
@@ -60,7 +60,7 @@ class _ImageSets:
 
     def _read_list(self, base: str, word: str, path: str, collector: Collector) -> None:
         for _, line in read_lines(path, collector):
-            name = re.sub(r"\s+-?[01]$", "", line) if re.search(r"\s(-1|\s[01])$", line) else line
+            name = re.sub(r"\s+(-1|\s[01])$", "", line)  # VOC's lists for one class flag each name
             name = name.strip('"').replace("\\", "/")
             suffix = os.path.splitext(name)[1]
             name = stem_of(name) if suffix.lower() in IMAGE_SUFFIXES | {".xml"} else name
@@ -99,8 +99,8 @@ def _read_file(path: str, splits: list[str] | tuple[str, ...], finder: ImageFind
             polygon, box = _polygon(element), element.find("bndbox")
             if box is not None:
                 corners = [to_number(_text(box, corner), f"<{corner}>") for corner in CORNERS]
-            elif polygon:
-                corners = [min(polygon[::2]), min(polygon[1::2]), max(polygon[::2]), max(polygon[1::2])]
+            elif len(polygon) > 1:
+                corners = bounds(polygon)
             else:
                 raise LabelError("the object has no <bndbox>.")
             collector.add_object(image, collector.class_id(_text(element, "name")), line, corners, polygon)

@@ -1,0 +1,211 @@
+"""Loading labels against pycocotools, growth with the data, host RAM with workers, and augmenting against detectron2.
+
+    python benchmarks/data.py [load] [growth] [workers] [augment]
+
+`augment` needs an installed detectron2, and the `bottles` dataset in MEMDET_TEST_DATA. The rest make their own data.
+"""
+
+import argparse
+import io
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, redirect_stdout
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from PIL import Image
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+
+from memdet.data.catalog import load_dataset
+from memdet.data.loader import train_batches
+from memdet.data.transforms import ScaleJitter
+
+IMAGES, OBJECTS_PER_IMAGE, CLASSES = 120_000, 7.5, 80
+WIDTH, HEIGHT = 640, 480
+POLYGON_POINTS = 24
+DISTINCT_SHAPES = 997
+MIB = 1 << 20
+
+
+def shapes(masks: str) -> list[dict[str, Any]]:
+    rng, entries = np.random.default_rng(0), []
+    turns = np.linspace(0, 2 * np.pi, POLYGON_POINTS, endpoint=False)
+    for _ in range(DISTINCT_SHAPES):
+        centre, radii = rng.uniform(100, 380, 2), rng.uniform(4, 90, 2)
+        outline = (centre + radii * np.stack([np.cos(turns), np.sin(turns)], 1)).round(2).ravel().tolist()
+        entry = {"bbox": [*(centre - radii).round(2), *(2 * radii).round(2)], "area": np.pi * radii.prod()}
+        if masks == "polygons":
+            entry["segmentation"] = [outline]
+        elif masks == "RLE":
+            [rle] = coco_mask.frPyObjects([outline], HEIGHT, WIDTH)
+            entry["segmentation"] = {"size": rle["size"], "counts": rle["counts"].decode()}
+        entries.append(entry | {"category_id": int(rng.integers(CLASSES)) + 1, "iscrowd": 0})
+    return entries
+
+
+def write_images(folder: Path, count: int) -> None:
+    """Give every name a real image, as hard links to a few: NTFS allows a file 1,023."""
+    folder.mkdir(parents=True)
+    photo = Image.effect_noise((WIDTH // 8, HEIGHT // 8), 60).resize((WIDTH, HEIGHT)).convert("RGB")
+    for number in range(count):
+        if number % 1000:
+            os.link(folder / f"{number - number % 1000:012}.jpg", folder / f"{number:012}.jpg")
+        else:
+            photo.save(folder / f"{number:012}.jpg")
+
+
+def write_coco(root: Path, images: int, masks: str) -> Path:
+    path = root / f"coco{images}" / f"{masks}.json"
+    if path.exists():
+        return path
+    if not path.parent.exists():
+        write_images(path.parent / "images", images)
+    texts = [json.dumps(entry)[1:] for entry in shapes(masks)]
+    owners = np.random.default_rng(0).integers(images, size=int(images * OBJECTS_PER_IMAGE)).tolist()
+    head = {
+        "images": [{"id": n, "file_name": f"{n:012}.jpg", "width": WIDTH, "height": HEIGHT} for n in range(images)],
+        "categories": [{"id": n + 1, "name": f"class {n}"} for n in range(CLASSES)],
+    }
+    with path.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(head)[:-1] + ', "annotations": [')
+        for n, owner in enumerate(owners):
+            file.write(f'{", " * (n > 0)}{{"id": {n + 1}, "image_id": {owner}, {texts[n % len(texts)]}')
+        file.write("]}")
+    return path
+
+
+def write_per_image(root: Path, images: int, format: str) -> Path:
+    boxes = [(10 * n, 20 * n, 10 * n + 64, 20 * n + 48) for n in range(8)]
+    if format == "voc":
+        corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+        objects = "".join(f"<object><name>a</name><bndbox>{corners.format(*box)}</bndbox></object>" for box in boxes)
+        size = f"<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>"
+        suffix, text = "xml", f"<annotation>{size}{objects}</annotation>"
+    elif format == "yolo":
+        suffix, text = "txt", "".join(f"0 {(x + 32) / WIDTH} {(y + 24) / HEIGHT} 0.1 0.1\n" for x, y, _, _ in boxes)
+    else:
+        drawn = [{"label": "a", "shape_type": "rectangle", "points": [box[:2], box[2:]]} for box in boxes]
+        suffix, text = "json", json.dumps({"shapes": drawn, "imageWidth": WIDTH, "imageHeight": HEIGHT})
+    folder = root / f"{format}{images}"
+    if folder.exists():
+        return folder
+    write_images(folder, images)
+    for number in range(images):
+        (folder / f"{number:012}.{suffix}").write_text(text, encoding="utf-8")
+    return folder
+
+
+def peak_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def measure_load(load: Callable[[str], Any], path: Path) -> tuple[float, float]:
+    """Return the seconds that loading takes, and the MiB that it adds at its peak."""
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    with redirect_stdout(io.StringIO()):
+        _kept = load(str(path))  # freeing it is not part of loading
+    return time.perf_counter() - start, (peak_bytes() - before) / MIB
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def median_loads(jobs: list[tuple[Callable[[str], Any], Path]], repeats: int) -> Any:
+    return np.median([[in_new_process(measure_load, *job) for job in jobs] for _ in range(repeats)], axis=0)
+
+
+def load(root: Path, repeats: int) -> None:
+    for masks in ("boxes", "polygons", "RLE"):
+        path = write_coco(root, IMAGES, masks)
+        ours, theirs = median_loads([(load_dataset, path), (COCO, path)], repeats)
+        print(
+            f"{masks}, {path.stat().st_size / MIB:.0f} MiB: memdet {ours[0]:.1f} s, {ours[1]:.0f} MiB; "
+            f"pycocotools {theirs[0]:.1f} s, {theirs[1]:.0f} MiB; time ratio {ours[0] / theirs[0]:.2f}"
+        )
+
+
+def growth(root: Path, repeats: int) -> None:
+    for format in ("coco", "voc", "yolo", "labelme"):
+        counts = (IMAGES // 10, IMAGES) if format == "coco" else (IMAGES // 100, IMAGES // 10)
+        paths = [write_coco(root, n, "boxes") if format == "coco" else write_per_image(root, n, format) for n in counts]
+        small, large = median_loads([(load_dataset, path) for path in paths], repeats)
+        print(
+            f"{format}, {counts[0]:,} to {counts[1]:,} images: {small[0]:.2f} to {large[0]:.2f} s "
+            f"(x{large[0] / small[0]:.1f}), {small[1]:.0f} to {large[1]:.0f} MiB (x{large[1] / small[1]:.1f})"
+        )
+
+
+def measure_workers(path: Path, method: str) -> list[tuple[int, int]]:
+    """Return the private MiB of the training process and of its larger worker, as images go by."""
+    records, readings = load_dataset(path).splits["train"], []
+    options: dict[str, Any] = {"num_workers": 2, "multiprocessing_context": method}
+    with closing(
+        train_batches(records, ScaleJitter(128), total_batch_size=20, seed=0, masks=True, **options)
+    ) as stream:
+        for _ in range(3):
+            for _batch in islice(stream, 50):
+                pass
+            workers = [psutil.Process(child.pid).memory_full_info().uss for child in multiprocessing.active_children()]
+            readings.append((psutil.Process().memory_full_info().uss // MIB, max(workers) // MIB))
+    return readings
+
+
+def workers(root: Path, repeats: int) -> None:
+    for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
+        for images in (IMAGES // 100, IMAGES):
+            readings = in_new_process(measure_workers, write_coco(root, images, "boxes"), method)
+            print(f"{method}, {images:,} images: (main, worker) MiB after 1,000, 2,000 and 3,000 samples: {readings}")
+
+
+def augment(root: Path, repeats: int) -> None:
+    import torch
+    from detectron2.data import DatasetMapper
+    from detectron2.data import transforms as T
+
+    torch.set_num_threads(1)
+    size, records = 1024, load_dataset(Path(os.environ["MEMDET_TEST_DATA"]) / "bottles").splits["train"]
+    jitter = [T.RandomFlip(), T.ResizeScale(0.1, 2.0, size, size), T.FixedSizeCrop((size, size))]
+    mapper = DatasetMapper(True, augmentations=jitter, image_format="RGB", use_instance_mask=True, recompute_boxes=True)
+    dicts = list(records)
+    stream = train_batches(
+        records, ScaleJitter(size, boxes_from_masks=True), total_batch_size=1, seed=0, masks=True, num_workers=0
+    )
+    rates = []
+    for _ in range(repeats):
+        for samples in (islice(stream, len(dicts)), map(mapper, dicts)):
+            start = time.perf_counter()
+            rates.append(sum(1 for _ in samples) / (time.perf_counter() - start))
+    ours, theirs = statistics.median(rates[::2]), statistics.median(rates[1::2])
+    print(f"images a second on one core: memdet {ours:.0f}, detectron2 {theirs:.0f}; ratio {ours / theirs:.2f}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (load, growth, workers, augment)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["load", "growth", "workers"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", type=Path, help="keep the generated data here, which takes about 1 GiB")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.parts:
+            parts[name](arguments.folder or Path(scratch), arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()

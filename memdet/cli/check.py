@@ -1,0 +1,109 @@
+"""`memdet check`: count a dataset and list its problems."""
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading
+from memdet.errors import DataError
+
+SHOWN_PER_KIND = 10
+SPLIT_ROWS = {
+    "images": "images",
+    "background_images": "  with no object",
+    "objects": "objects",
+    "masks": "  with a mask",
+    "crowd": "  crowd regions",
+}
+SIZE_ROWS = {"image_width": "image width", "image_height": "image height", "object_size": "object, sqrt(w*h)"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="a dataset's folder, label file or name")
+    parser.add_argument("--format", default="auto", choices=["auto", "coco", "voc", "yolo", "labelme"])
+    parser.add_argument(
+        "--crowd",
+        default="auto",
+        choices=["auto", "objects", "ignore"],
+        help="read iscrowd=1 as ordinary objects, or as regions to ignore even if most are",
+    )
+    parser.add_argument("--output", type=Path, metavar="PATH", help="a folder, .jpg or .png for the sheet of samples")
+    parser.add_argument("--all", action="store_true", help=f"list every problem, not {SHOWN_PER_KIND} of each kind")
+    parser.add_argument("--json", action="store_true", help="print only JSON, with every problem")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from memdet.data.catalog import read_dataset
+    from memdet.data.checks import check_dataset
+    from memdet.data.progress import waiting
+    from memdet.data.records import Dataset
+    from memdet.data.sheet import sheet_path, write_sheet
+    from memdet.data.summary import summarise
+
+    try:
+        with waiting("Reading labels"):
+            dataset = read_dataset(arguments.data, format=arguments.format, crowd=arguments.crowd)
+    except DataError as error:
+        if arguments.json:
+            problem = Problem("unreadable-labels", arguments.data, str(error))
+            print(json.dumps(summarise(Dataset([], {}, "unknown", arguments.data, []), [problem]), indent=2))
+        raise
+    sheet = sheet_path(dataset.source, arguments.output)
+    problems = check_dataset(dataset, crowd=arguments.crowd, progress=True)
+    has_sheet = write_sheet(dataset, {problem.file for problem in problems if problem.kind in IMAGE_ERRORS}, sheet)
+    summary = {**summarise(dataset, problems), "sheet": str(sheet) if has_sheet else None}
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if arguments.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        shown = len(problems) if arguments.all else SHOWN_PER_KIND
+        print(*_figures(summary), *_problems(problems, shown), *_verdict(summary, errors), sep="\n")
+    return DataError.exit_status if errors else 0
+
+
+def _figures(summary: dict[str, Any]) -> Iterator[str]:
+    splits = summary["splits"]
+    yield f"{summary['source']} ({summary['format']})"
+    if splits:
+        rows = [(title, [split[key] for split in splits.values()]) for key, title in SPLIT_ROWS.items()]
+        rows = [(title, values) for title, values in rows if any(values) or not title.startswith(" ")]
+        rows.append((f"classes: {len(summary['classes']):,}", []))
+        rows += [(f"  {name}", [split["per_class"][name] for split in splits.values()]) for name in summary["classes"]]
+        yield from _table("", list(splits), rows)
+    if sizes := [(title, list(summary[key].values())) for key, title in SIZE_ROWS.items() if summary[key]]:
+        yield from _table("in pixels", ["least", "5%", "median", "95%", "most"], sizes)
+    if summary["densest"]["objects"]:
+        yield f"\nMost objects in one image: {summary['densest']['objects']:,}, in {summary['densest']['file']}"
+
+
+def _table(corner: str, columns: Sequence[str], rows: Sequence[tuple[str, Sequence[float]]]) -> Iterator[str]:
+    from rich.cells import cell_len
+
+    lines = [(corner, columns), *((title, [f"{value:,.0f}" for value in values]) for title, values in rows)]
+    width = max(cell_len(title) for title, _ in lines)
+    yield ""
+    for title, cells in lines:
+        yield (title + " " * (width - cell_len(title)) + "".join(f"{cell:>11}" for cell in cells)).rstrip()
+
+
+def _problems(problems: list[Problem], shown: int) -> Iterator[str]:
+    for kind, group in by_kind(problems).items():
+        yield f"\n{group[0].severity.upper()}: {heading(kind, len(group))}"
+        yield from (f"  {problem}" for problem in group[:shown])
+        if len(group) > shown:
+            yield f"  and {len(group) - shown:,} more, which --all lists"
+
+
+def _verdict(summary: dict[str, Any], errors: list[Problem]) -> Iterator[str]:
+    yield ""
+    if summary["sheet"]:
+        yield f"Samples with their labels drawn: {summary['sheet']}"
+    if not errors:
+        hold_out = "" if "val" in summary["splits"] else " There is no validation split, so some images are held out."
+        yield f"Ready to train.{hold_out}"
+        return
+    yield f"Not ready to train: {len(errors):,} error{'s' if len(errors) > 1 else ''}."
+    if any(error.kind in IMAGE_ERRORS for error in errors):
+        yield "To train without the images that are missing or bad, set dataloader.dataset.skip_bad_images=True."

@@ -1,0 +1,138 @@
+"""LabelMe: a JSON file for each image, with polygons, rectangles, circles and painted masks."""
+
+import base64
+import hashlib
+import io
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from memdet.data.collector import UNSUPPORTED_ADVICE, Collector, ImageEntry, bounds
+from memdet.data.formats.finder import ImageFinder
+from memdet.data.formats.names import declared_order
+from memdet.data.formats.text import peek, read_json, unreadable
+from memdet.data.formats.tree import Tree, stem_of
+from memdet.data.images import ImageError, as_rgb, opened
+from memdet.data.limits import MAX_PIXELS
+from memdet.data.masks import crop_to_rle
+from memdet.data.problems import LabelError
+from memdet.data.values import shown, to_number
+from memdet.files import cache_folder, replacing
+from memdet.structures import MaskCrop
+
+PLACE_FORMAT = "shapes[{}]"
+CIRCLE_POINTS = 32  # a multiple of four, so that the polygon's box is the circle's
+UNSUPPORTED = {
+    **dict.fromkeys(["point", "points"], "a keypoint"),
+    **dict.fromkeys(["line", "linestrip"], "a line"),
+    **dict.fromkeys(["rotation", "oriented_rectangle"], "an oriented box"),
+}
+
+
+@dataclass
+class _Shape:
+    place: int
+    class_id: int
+    box: list[float]
+    segmentation: Any
+
+
+def label_files(tree: Tree) -> list[str]:
+    return next(
+        ([path] for path in tree.labels(".json") if '"shapes"' in (text := peek(path)) and '"image' in text), []
+    )
+
+
+def read(tree: Tree, collector: Collector) -> None:
+    collector.class_order = declared_order(tree)
+    finder = ImageFinder(tree, collector)
+    for path in tree.labels(".json"):
+        with collector.reading(path):
+            if '"shapes"' in peek(path) or finder.find(stem_of(path), path, None, any_suffix=True) or tree.chosen:
+                _read_file(path, tree, finder, collector)
+            else:
+                collector.report("ignored-file", path, "it has no image, and does not hold LabelMe's `shapes`.")
+    if not tree.chosen:
+        finder.report_unclaimed("give it a JSON file with no shapes")
+
+
+def _read_file(path: str, tree: Tree, finder: ImageFinder, collector: Collector) -> None:
+    content = read_json(path, collector)
+    if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
+        raise unreadable("this is not LabelMe's JSON, which has a list of `shapes`.")
+    stated = content.get("imagePath")
+    image_path = finder.for_label_file(path, stated if isinstance(stated, str) else "")
+    if content.get("imageData") and not os.path.isfile(image_path):
+        image_path = _unpack_image(content["imageData"], os.path.basename(image_path))
+    size = content.get("imageWidth"), content.get("imageHeight")
+    image = collector.add_image(image_path, tree.folder_splits(path), path, size)
+
+    objects: dict[Any, _Shape] = {}
+    for place, entry in enumerate(content["shapes"]):
+        with collector.reading(path, PLACE_FORMAT.format(place)):
+            if not isinstance(entry, dict):
+                raise LabelError(f"the shape is {shown(entry)}, but must be an object in braces.")
+            geometry = _geometry(entry, collector.images[image])
+            shape = _Shape(place, collector.class_id(entry.get("label")), *geometry)
+            grouped = entry.get("group_id") is not None and isinstance(shape.segmentation, list)
+            # Polygons with one label and group are the parts of one object.
+            whole = objects.setdefault((shape.class_id, shown(entry["group_id"])) if grouped else place, shape)
+            if whole is not shape:
+                whole.box, whole.segmentation = bounds(whole.box + shape.box), whole.segmentation + shape.segmentation
+    for shape in objects.values():
+        collector.add_object(image, shape.class_id, shape.place, shape.box, shape.segmentation)
+
+
+def _geometry(entry: dict[str, Any], image: ImageEntry) -> tuple[list[float], Any]:
+    kind, points = str(entry.get("shape_type") or "polygon").lower(), entry.get("points")
+    if kind not in ("polygon", "rectangle", "circle", "mask"):
+        raise LabelError(f"this is {UNSUPPORTED.get(kind, shown(kind))}. {UNSUPPORTED_ADVICE}", "unsupported-label")
+    if not isinstance(points, list) or not all(isinstance(point, list) and len(point) == 2 for point in points):
+        raise LabelError(f"`points` is {shown(points)}, but must be pairs of x and y.")
+    values = [to_number(value, "a coordinate") for point in points for value in point]
+    if kind == "polygon":
+        return bounds(values or [0, 0]), [values]
+    if len(points) != 2 and (kind, len(points)) != ("rectangle", 4):  # X-AnyLabeling writes all four corners
+        raise LabelError(f"a {kind} has two points, but this has {len(points)}.")
+    if kind == "circle":
+        x, y, radius = values[0], values[1], math.dist(values[:2], values[2:])
+        turns = [math.tau * step / CIRCLE_POINTS for step in range(CIRCLE_POINTS)]
+        outline = [value for turn in turns for value in (x + radius * math.cos(turn), y + radius * math.sin(turn))]
+        return [x - radius, y - radius, x + radius, y + radius], [outline]
+    return _painted_mask(entry.get("mask"), bounds(values), image) if kind == "mask" else (bounds(values), None)
+
+
+def _painted_mask(encoded: Any, box: list[float], image: ImageEntry) -> tuple[list[float], Any]:
+    """The mask is a PNG whose top left pixel lies at the box's."""
+    try:
+        with opened(io.BytesIO(_decode(encoded, "mask"))) as picture:
+            pixels = as_rgb(picture)[..., 0] > 0
+    except (ImageError, LabelError):
+        return box, [[]]  # counted as an unusable mask
+    left, top = (int(np.clip(value, -MAX_PIXELS, MAX_PIXELS)) for value in box[:2])
+    box = [left, top, left + pixels.shape[1], top + pixels.shape[0]]
+    return box, crop_to_rle(MaskCrop(left, top, pixels), image.height, image.width) if image.width else None
+
+
+def _unpack_image(encoded: Any, name: str) -> str:
+    """Write an embedded image to the cache, under a name that follows its content."""
+    data = _decode(encoded, "imageData")
+    path = cache_folder() / "embedded" / hashlib.sha256(data).hexdigest()[:16] / name
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                partial.write_bytes(data)
+    except (OSError, ValueError) as error:
+        raise unreadable(f"its embedded image cannot be written to {path}: {error}. Set MEMDET_CACHE.") from None
+    return os.path.abspath(path)
+
+
+def _decode(encoded: Any, name: str) -> bytes:
+    try:
+        return base64.b64decode(encoded)
+    except (TypeError, ValueError):
+        raise unreadable(f"`{name}` is not base64.") from None

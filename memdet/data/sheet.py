@@ -1,0 +1,84 @@
+"""A sheet of sample images with their labels drawn, as training will see them."""
+
+import hashlib
+import math
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from memdet.data.drawing import caption, draw_objects
+from memdet.data.records import Dataset, Record, Records
+from memdet.data.views import View, render
+from memdet.errors import InputError
+from memdet.files import cache_folder, replacing
+
+TILE_PIXELS, GAP_PIXELS, TITLE_PIXELS = 480, 8, 20
+COLUMNS, TILES = 4, 12
+BACKGROUND = (32, 33, 36)
+FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+
+
+def sheet_path(source: str, output: Path | None) -> Path:
+    """Return where the sheet goes: to an image file or a folder that the user named, or to the cache."""
+    if output is None:
+        name = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
+        return cache_folder() / "checks" / f"{name}.jpg"
+    path = output if output.suffix.lower() in FORMATS else output / "samples.jpg"
+    if os.path.isabs(source) and path.resolve().is_relative_to(Path(source).resolve()):
+        raise InputError(f"--output {output} lies inside the dataset, which memdet never writes to.")
+    return path
+
+
+def write_sheet(dataset: Dataset, bad_files: Collection[str], path: Path) -> bool:
+    """Write the sheet, and return whether there was any image to show."""
+    chosen = _choose(dataset, bad_files)
+    if not chosen:
+        return False
+    tiles = [_tile(record, dataset.classes) for _, record in chosen]
+    step_x, step_y = TILE_PIXELS + GAP_PIXELS, max(tile.height for tile in tiles) + TITLE_PIXELS + GAP_PIXELS
+    size = min(len(tiles), COLUMNS) * step_x + GAP_PIXELS, math.ceil(len(tiles) / COLUMNS) * step_y + GAP_PIXELS
+    sheet = Image.new("RGB", size, BACKGROUND)
+    for number, ((split, record), tile) in enumerate(zip(chosen, tiles, strict=True)):
+        left, top = GAP_PIXELS + number % COLUMNS * step_x, GAP_PIXELS + number // COLUMNS * step_y + TITLE_PIXELS
+        title = caption(f"{split}: {os.path.basename(record['file_name'])}", BACKGROUND, 13)
+        sheet.paste(title, (left, top - TITLE_PIXELS))
+        sheet.paste(tile, (left, top))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            sheet.save(partial, FORMATS[path.suffix.lower()], quality=90, subsampling=0)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose a place with --output.") from None
+    return True
+
+
+def _choose(dataset: Dataset, bad_files: Collection[str]) -> list[tuple[str, Record]]:
+    """Take images from each split in turn."""
+    ranked = []
+    for split, records in dataset.splits.items():
+        records = records.without_files(bad_files)
+        ranked += [(rank, split, records[index]) for rank, index in enumerate(_telling_images(records))]
+    shown = sorted(ranked, key=lambda entry: entry[0])[:TILES]
+    return [(split, record) for name in dataset.splits for _, split, record in shown if split == name]
+
+
+def _telling_images(records: Records) -> list[int]:
+    """Return the densest image, one of each class from the rarest on, and then an even spread."""
+    if not records:
+        return []
+    _, firsts, counts = np.unique(records.class_ids, return_index=True, return_counts=True)
+    by_class = records.owners[firsts[np.argsort(counts, kind="stable")]]
+    spread = np.linspace(0, len(records) - 1, TILES).round().astype(np.int64)
+    return list(dict.fromkeys(map(int, [records.object_counts.argmax(), *by_class, *spread])))[:TILES]
+
+
+def _tile(record: Record, classes: list[str]) -> Image.Image:
+    width, height = record["width"], record["height"]
+    scale = TILE_PIXELS / max(width, height)
+    view = View((0, 0, width, height), max(round(height * scale), 1), max(round(width * scale), 1))
+    shown = render(record, view, masks=True)
+    labels = [classes[class_id] for class_id in shown.classes]
+    return draw_objects(shown.image.transpose(1, 2, 0), shown.boxes, labels, shown.classes, shown.masks)

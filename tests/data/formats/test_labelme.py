@@ -1,0 +1,63 @@
+import base64
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from label_files import SCENES, labelme_content, scenes_of, write, write_image
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from memdet import load_dataset
+from memdet.errors import DataError
+
+
+def load_shapes(root, *shapes):
+    content = labelme_content(SCENES[0]) | {"shapes": [{"label": "cat", **shape} for shape in shapes]}
+    return load_dataset(write(root / "a.json", content)).splits["train"][0]["annotations"]
+
+
+def test_a_rectangle_may_be_drawn_from_any_corner_or_have_all_four(tmp_path):
+    shapes = [[[20, 6], [4, 18]], [[4, 6], [20, 6], [20, 18], [4, 18]]]
+    annotations = load_shapes(tmp_path, *({"shape_type": "rectangle", "points": points} for points in shapes))
+    assert [entry["bbox"] for entry in annotations] == [[4, 6, 20, 18]] * 2
+
+
+def test_a_circle_has_its_box_and_area(tmp_path):
+    [circle] = load_shapes(tmp_path, {"shape_type": "circle", "points": [[20, 15], [26, 23]]})
+    assert (circle["bbox"], circle["area"]) == ([10, 5, 30, 25], pytest.approx(100 * math.pi, rel=0.01))
+
+
+def test_polygons_of_one_group_are_one_object(tmp_path):
+    parts = [([[x, 1], [x + 4, 1], [x, 5]], group) for x, group in ((0, 0), (10, None), (20, 0))]
+    annotations = load_shapes(tmp_path, *({"points": points, "group_id": group} for points, group in parts))
+    assert [(entry["bbox"], entry["area"]) for entry in annotations] == [([0, 1, 24, 5], 16), ([10, 1, 14, 5], 8)]
+
+
+def test_a_painted_mask_lands_at_its_box(tmp_path):
+    painted, file, expected = np.tri(4, 6, dtype=np.uint8), io.BytesIO(), np.zeros((30, 40), np.uint8, order="F")
+    Image.fromarray(painted).save(file, "PNG")
+    expected[7:11, 3:9] = painted
+    shape = {"shape_type": "mask", "points": [[3, 7], [8, 10]], "mask": base64.b64encode(file.getvalue()).decode()}
+    [annotation] = load_shapes(tmp_path, shape)
+    assert annotation["segmentation"]["counts"] == coco_mask.encode(expected)["counts"].decode()
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("point", "a keypoint"), ("rotation", "an oriented"), ("line", "a line")]
+)
+def test_other_shapes_are_refused(tmp_path, kind, message):
+    with pytest.raises(DataError, match=rf"a\.json, shapes\[0\]: this is {message}"):
+        load_shapes(tmp_path, {"shape_type": kind, "points": [[1, 2]]})
+
+
+def test_an_embedded_image_is_used_without_writing_beside_the_labels(tmp_path):
+    data = write_image(tmp_path / "elsewhere" / "z.png").read_bytes()
+    labels = write(
+        tmp_path / "set" / "a.json", labelme_content(SCENES[0]) | {"imageData": base64.b64encode(data).decode()}
+    )
+    dataset = load_dataset(labels.parent)
+    assert scenes_of(dataset) == SCENES[:1]
+    assert Path(dataset.splits["train"].file_name(0)).read_bytes() == data
+    assert list(labels.parent.iterdir()) == [labels]
