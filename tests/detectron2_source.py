@@ -50,6 +50,39 @@ def vitdet_config(name: str) -> Any:
     return LazyConfig.load(str(folder / "projects" / "ViTDet" / "configs" / "COCO" / f"{name}.py"))
 
 
+def estimate_vitdet(name: str, images: int = 1, objects: int = 128, recompute: bool = False, **options: Any) -> Any:
+    """Call `memdet.estimate_memory` on a published model. Each object becomes a foreground RoI, up to 128."""
+    config = vitdet_config(name)
+    import torch
+    from detectron2.config import instantiate
+    from detectron2.structures import Boxes, Instances, PolygonMasks
+    from detectron2.utils.events import EventStorage
+    from torch.utils.checkpoint import checkpoint
+
+    from memdet import estimate_memory
+    from memdet.memory.skipping import build_weightless
+
+    class Recomputed(torch.nn.Sequential):  # what `use_act_checkpoint` does, without needing fairscale
+        def forward(self, tokens: Any) -> Any:
+            return checkpoint(self[0], tokens, use_reentrant=False)
+
+    def example() -> dict[str, Any]:
+        corners = 900 * torch.rand(objects, 2, generator=torch.Generator().manual_seed(0))
+        truth = Instances(
+            (1024, 1024),
+            gt_boxes=Boxes(torch.cat([corners, corners + 100], dim=1)),
+            gt_classes=torch.zeros(objects, dtype=torch.int64),
+            gt_masks=PolygonMasks([[[x, y, x + 100, y, x, y + 100]] for x, y in corners.tolist()]),  # as in COCO
+        )
+        return {"image": torch.zeros(3, 1024, 1024, dtype=torch.uint8), "instances": truth}
+
+    model = build_weightless(lambda: instantiate(config.model))
+    if recompute:
+        model.backbone.net.blocks = torch.nn.ModuleList(map(Recomputed, model.backbone.net.blocks))
+    with EventStorage():
+        return estimate_memory(model, [example() for _ in range(images)], **options)
+
+
 def in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a top-level function in a new process that has the checkout. Arguments and result travel as JSON."""
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]

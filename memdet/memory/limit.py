@@ -106,8 +106,6 @@ class _Counter(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
-        if operator.is_view:
-            return result
         made = new_storages(result, (args, *kwargs.values()))
         wanted_bytes = sum(storage.nbytes() for storage in made)
         if wanted_bytes and self.ledger.live_bytes + wanted_bytes > self.limit_bytes:

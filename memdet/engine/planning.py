@@ -1,0 +1,79 @@
+"""`memdet.plan`: what `memdet.train` would choose and need, with no GPU and no download."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+
+from memdet.config.selection import PathOrName, Resolved, Selection
+from memdet.config.settings import Settings
+from memdet.config.tiers import TIERS_GB
+from memdet.engine.advice import enlargement_notes, options
+from memdet.engine.costs import Costs
+from memdet.engine.hardware import choose_device, target_for
+from memdet.engine.job import Job
+from memdet.engine.opening import open_job, resolve_selection
+from memdet.engine.planner import Budget, Plan, budget_of, freedom_of, make_plan
+from memdet.engine.preset_job import PresetJob
+from memdet.errors import ConfigError, DataError
+from memdet.memory.cards import Card, find_card, installed_card
+
+
+def plan(
+    preset: str | None = None,
+    *,
+    config_file: PathOrName | None = None,
+    recipe: str | None = None,
+    gpu: str | float | None = None,
+    data: PathOrName | None = None,
+    weights: PathOrName | None = None,
+    batch_size: int | None = None,
+    micro_batch: int | str | None = None,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    objects: int | None = None,
+) -> Plan:
+    """Do what `memdet plan` does. `objects` stands in for the densest image's count. See `Plan.fits`."""
+    if objects is not None and objects < 0:
+        raise ConfigError(f"--objects is {objects}, but counts the objects in the densest image: 0 or more.")
+    selection = Selection(preset, config_file, recipe, gpu, data, weights, batch_size, micro_batch, overrides)
+    resolved = resolve_selection(selection)
+    settings = Settings.of(resolved.config)
+    card, notes = _card_for(settings)
+    job = _open(resolved, objects)
+    costs = Costs(job, target_for(settings, card.capability if card else None))
+    budget = budget_of(settings, card) or Budget(psutil.virtual_memory().available, "free RAM")
+    freedom = freedom_of(job, costs.model)
+    found = make_plan(costs, freedom, budget)
+    notes += enlargement_notes(job, costs.model, (costs, found.memory))
+    changes = [] if found.fits else options(costs, freedom, budget.size_bytes)
+    return replace(found, notes=[*job.notes, *notes], options=changes)
+
+
+def _card_for(settings: Settings) -> tuple[Card | None, list[str]]:
+    """Return the card to plan for, or None for the CPU."""
+    if settings.gpu != "auto":
+        return find_card(settings.gpu), []
+    if settings.device != "cpu" and torch.cuda.is_available():
+        return installed_card(choose_device(settings.device).index), []
+    if settings.device == "cpu" or (settings.device == "auto" and settings.memory_limit_bytes):
+        return None, []
+    note = f"No GPU was found, so this is for {TIERS_GB[0]} GB. Name a card with --gpu, or set train.device=cpu."
+    return find_card(TIERS_GB[0]), [note]
+
+
+def _open(resolved: Resolved, objects: int | None) -> Job:
+    dataset = resolved.config.dataloader.get("dataset")
+    if dataset is not None and dataset.source is None:
+        return PresetJob(resolved, None, objects)
+    try:
+        job = open_job(resolved)
+    except DataError:
+        if dataset is None or "dataloader.dataset.source" in resolved.explicit:
+            raise
+        note = f"The config's data, {dataset.source}, could not be read, so this plan goes without it."
+        return PresetJob(replace(resolved, notes=[*resolved.notes, note]), None, objects)
+    if objects is not None:
+        job.objects = objects  # type: ignore[attr-defined]
+    return job

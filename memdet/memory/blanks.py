@@ -1,0 +1,77 @@
+"""CPU tensors that have a shape and a size in bytes, but no memory of their own.
+
+`torch.empty` would not do: it is free only where the system overcommits, and Windows does not. All small blanks
+read from one shared pool of plausible numbers. Large ones cannot be read at all. Nothing may write to either.
+"""
+
+import copy
+from collections.abc import Sequence
+from functools import cache
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+# Enough for the box deltas of all anchors in a few large images, whose values steer a detector's control flow.
+READABLE_ELEMENTS = 2**22
+Model = TypeVar("Model", bound=nn.Module)
+
+_CPU = torch.device("cpu")
+_UNREADABLE = "This step reads the values of a large tensor directly. Memory is traced without computing those."
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None) -> Tensor:
+    """Make a blank. Call it outside dispatch modes, or from within one's handler."""
+    if stride is None:
+        stride = torch.empty(shape, device="meta").stride()
+    elements = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(_pool(dtype).data_ptr(), _CPU, elements * dtype.itemsize)
+    tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, stride)
+    if elements > READABLE_ELEMENTS:
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _UNREADABLE)
+    storage.is_blank = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def is_blank(tensor: Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), "is_blank")
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return not is_blank(tensor) or tensor.untyped_storage().nbytes() <= READABLE_ELEMENTS * tensor.element_size()
+
+
+def filled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Make a real tensor with the values that a blank would show."""
+    elements = torch.Size(shape).numel()
+    pool = _pool(dtype)[:elements]
+    return pool.repeat(-(-elements // READABLE_ELEMENTS))[:elements].view(shape)
+
+
+def weightless_copy(model: Model) -> Model:
+    """Copy a model, from any device, with blanks for its parameters. The original is left as it is."""
+    stand_ins: dict[int, Tensor] = {}
+    for parameter in model.parameters():
+        stand_in = blank(parameter.shape, parameter.dtype, parameter.stride())
+        stand_ins[id(parameter)] = nn.Parameter(stand_in, parameter.requires_grad)
+    for buffer in model.buffers():
+        stand_ins[id(buffer)] = on_cpu(buffer)
+    return copy.deepcopy(model, stand_ins)  # type: ignore[arg-type]
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    """Copy a tensor to the CPU, with its values if it has any."""
+    if not tensor.is_meta and not is_blank(tensor):
+        return tensor.detach().to(_CPU, copy=True)
+    return (filled if tensor.numel() <= READABLE_ELEMENTS else blank)(tensor.shape, tensor.dtype)
+
+
+@cache
+def _pool(dtype: torch.dtype) -> Tensor:
+    """Zeros, which are valid indices; or floats that are valid as probabilities, logits and boxes of either form."""
+    with _disable_current_modes(), torch.inference_mode(False):
+        if not dtype.is_floating_point:
+            return torch.zeros(READABLE_ELEMENTS, dtype=dtype, device=_CPU)
+        noise = torch.rand(READABLE_ELEMENTS // 4, 4, generator=torch.Generator().manual_seed(0), device=_CPU)
+        return (0.4 * noise + torch.tensor([0.05, 0.05, 0.55, 0.55], device=_CPU)).flatten().to(dtype)

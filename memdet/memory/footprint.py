@@ -1,0 +1,86 @@
+"""Replaying recordings as a run would go through them, to find its peaks."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from memdet.execution import Target
+from memdet.memory.allocator import Block, CachingAllocator
+from memdet.memory.tracing import ACTIVATIONS, WORKSPACE, Allocation, Recording
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a run needs. On the CPU, which has no caching allocator, both peaks count the live tensors."""
+
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    breakdown: dict[str, int]  # at the allocated peak; adds up to the reserved peak
+    first_step_bytes: int  # allocated, before the optimizer has any state
+    step_bytes: int  # allocated, in every later step
+    evaluation_bytes: int  # allocated; 0 if evaluation was not traced
+    part_bytes: dict[str, int]  # what each recomputable part holds at the step's peak
+    flops: int  # of the step's matrix products, convolutions and attention
+
+
+def replay(target: Target, setup: Recording, step: Recording, evaluation: Recording | None = None) -> Footprint:
+    """What outlives a recording, such as the optimizer's state, is allocated on its first replay and then stays."""
+    device = _Device(CachingAllocator() if target.device == "cuda" else None)
+    device.play(setup)
+    first_step_bytes, _ = device.play(step)
+    device.play(step)
+    evaluation_bytes, in_evaluation = device.play(evaluation) if evaluation else (0, [])
+    step_bytes, in_step = device.play(step)
+    allocated_bytes = max(first_step_bytes, step_bytes, evaluation_bytes)
+    reserved_bytes = device.allocator.reserved_bytes if device.allocator else allocated_bytes
+    part_bytes: Counter[str] = Counter()
+    for allocation in in_step:
+        part_bytes[allocation.part] += allocation.size
+    return Footprint(
+        peak_allocated_bytes=allocated_bytes,
+        peak_reserved_bytes=reserved_bytes,
+        breakdown=_breakdown(in_step if step_bytes >= evaluation_bytes else in_evaluation, reserved_bytes),
+        first_step_bytes=first_step_bytes,
+        step_bytes=step_bytes,
+        evaluation_bytes=evaluation_bytes,
+        part_bytes={part: size for part, size in part_bytes.items() if part},
+        flops=step.flops,
+    )
+
+
+class _Device:
+    def __init__(self, allocator: CachingAllocator | None) -> None:
+        self.allocator = allocator
+        self._live: dict[Allocation, Block | None] = {}
+        self._live_bytes = 0
+
+    def play(self, recording: Recording) -> tuple[int, list[Allocation]]:
+        """Return the peak of allocated memory, and what was alive at it."""
+        at_peak = dict.fromkeys(self._live)
+        peak_bytes, peak_end = self._allocated_bytes(), 0
+        for end, (allocation, made) in enumerate(recording.events, 1):
+            if made and allocation not in self._live:
+                self._live[allocation] = self.allocator.allocate(allocation.size) if self.allocator else None
+                self._live_bytes += allocation.size
+                if self._allocated_bytes() > peak_bytes:
+                    peak_bytes, peak_end = self._allocated_bytes(), end
+            elif not made and allocation in self._live:
+                self._live_bytes -= allocation.size
+                if (block := self._live.pop(allocation)) and self.allocator:
+                    self.allocator.free(block)
+        for allocation, made in recording.events[:peak_end]:
+            if made:
+                at_peak[allocation] = None
+            else:
+                at_peak.pop(allocation, None)
+        return peak_bytes, list(at_peak)
+
+    def _allocated_bytes(self) -> int:
+        return self.allocator.allocated_bytes if self.allocator else self._live_bytes
+
+
+def _breakdown(alive: list[Allocation], reserved_bytes: int) -> dict[str, int]:
+    sizes = Counter({"weights": 0, "gradients": 0, "optimizer": 0, WORKSPACE: 0})
+    for allocation in alive:
+        sizes[allocation.label] += allocation.size
+    labels = sorted(sizes, key=lambda label: (label == WORKSPACE, label.startswith(ACTIVATIONS)))
+    return {**{label: sizes[label] for label in labels}, "fragmentation": reserved_bytes - sizes.total()}
