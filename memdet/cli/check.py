@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from memdet.cli.selection import add_registration, know_registered_names
 from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading
 from memdet.errors import DataError
 
@@ -22,6 +23,7 @@ SIZE_ROWS = {"image_width": "image width", "image_height": "image height", "obje
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="a dataset's folder, label file or name")
+    add_registration(parser)
     parser.add_argument("--format", default="auto", choices=["auto", "coco", "voc", "yolo", "labelme"])
     parser.add_argument(
         "--crowd",
@@ -42,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     from memdet.data.sheet import sheet_path, write_sheet
     from memdet.data.summary import summarise
 
+    know_registered_names(arguments)
     try:
         with waiting("Reading labels"):
             dataset = read_dataset(arguments.data, format=arguments.format, crowd=arguments.crowd)

@@ -111,7 +111,7 @@ def _resolve(path_or_name: PathLike) -> tuple[str, Registration]:
 
         return name, Registration(_absolute(demo_dataset()))
     # cmd.exe turns "C:\my data\" into C:\my data" with the quote.
-    for path in (name, name.strip('"').replace("\\", "/"), *(folder / name for folder in _dataset_folders())):
+    for path in (name, name.strip('"').replace("\\", "/"), *(str(folder / name) for folder in _dataset_folders())):
         if os.path.exists(_absolute(path)):
             return _absolute(path), Registration(_absolute(path))
     for lookup in _lookups:

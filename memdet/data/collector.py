@@ -1,9 +1,10 @@
 """Where every format's reader puts what it finds. `repairs.finish` turns it into records."""
 
 import math
+import re
 import unicodedata
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from memdet.data.problems import LabelError, Problem
 from memdet.data.values import shown, to_integer, to_number
 
 NO_BOX = (math.nan,) * 4  # to be taken from the mask
+INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")  # colour codes and control characters
 UNSUPPORTED_ADVICE = "memdet trains on upright boxes and masks."
 
 
@@ -41,7 +43,8 @@ class Collector:
         self.objects = array("d")  # per object: image, class, place, crowd, area, x0, y0, x1, y1
         self.coordinates = array("d")
         self.polygons = array("q")  # per polygon: its object, its length
-        self.rles: dict[int, tuple[bytes, int, int]] = {}  # per object: counts, height, width
+        self.rles: list[bytes] = []
+        self.rle_places = array("q")  # per RLE: its object, height, width
         self.mask_faults: list[tuple[int, str]] = []
         self.object_count = 0
 
@@ -72,9 +75,13 @@ class Collector:
             self.report("unsupported-label", file, f"{finding}. {UNSUPPORTED_ADVICE} {advice}", place)
 
     def class_id(self, name: Any) -> int:
-        if isinstance(name, bool) or not isinstance(name, str | int | float) or not str(name).strip():
+        if (
+            isinstance(name, bool)
+            or not isinstance(name, str | int | float)
+            or not INVISIBLE.sub("", str(name)).strip()
+        ):
             raise LabelError(f"the class name is {shown(name)}.")
-        text = unicodedata.normalize("NFC", " ".join(str(name).split()))
+        text = unicodedata.normalize("NFC", " ".join(INVISIBLE.sub("", str(name)).split()))
         text = text.encode("utf-8", "backslashreplace").decode()  # JSON can hold half of a surrogate pair
         if text not in self.classes and len(self.classes) >= MAX_CLASSES:
             raise LabelError(f"there are over {MAX_CLASSES:,} classes.")
@@ -114,16 +121,23 @@ class Collector:
         area: float = 0.0,
     ) -> None:
         self.objects.fromlist([image, class_id, place, crowd, area, *box])
-        if segmentation:
-            try:
-                self._add_mask(segmentation)
-            except LabelError as error:
-                self.mask_faults.append((self.object_count, str(error)))
-        self.object_count += 1
+        self.add_masks([segmentation])
+
+    def add_masks(self, segmentations: Iterable[Any]) -> None:
+        """Complete the rows that were just added to `objects`, each with its segmentation or None."""
+        for segmentation in segmentations:
+            if segmentation:
+                try:
+                    self._add_mask(segmentation)
+                except LabelError as error:
+                    self.mask_faults.append((self.object_count, str(error)))
+            self.object_count += 1
 
     def _add_mask(self, segmentation: Any) -> None:
         if isinstance(segmentation, dict):
-            self.rles[self.object_count] = _compressed(segmentation)
+            counts, height, width = _compressed(segmentation)
+            self.rles.append(counts)
+            self.rle_places.fromlist([self.object_count, height, width])
             return
         if not isinstance(segmentation, list | tuple):
             raise LabelError(f"the segmentation is {shown(segmentation)}, not polygons or RLE.")
@@ -177,6 +191,10 @@ def _polygon_numbers(polygon: Any) -> list[float]:
 
 def _compressed(segmentation: dict[str, Any]) -> tuple[bytes, int, int]:
     size, counts = segmentation.get("size"), segmentation.get("counts")
+    if type(counts) is str and counts and type(size) is list and len(size) == 2:
+        height, width = size
+        if type(height) is int and type(width) is int and 0 < height <= MAX_PIXELS and 0 < width <= MAX_PIXELS:
+            return counts.encode("utf-8", "replace"), height, width  # as COCO writes it, with nothing to convert
     if not _is_point(size) or not isinstance(counts, str | bytes | list) or not counts:
         raise LabelError("the RLE needs `size` as [height, width], and `counts`.")
     height, width = (_side(side, "the RLE's size") for side in segmentation["size"])

@@ -16,7 +16,7 @@ from memdet.data.records import SPLITS, Columns, Indices, Records, Shapes, Texts
 Floats = NDArray[np.float64]
 ROUNDING = 1e-5  # of the image's side: what YOLO's six decimals can overshoot by
 POLYGON_REACH = 4  # in image sides; the time and memory to fill a polygon grow with its outline
-CHUNK = 4096  # masks measured at once
+CHUNK = 512  # masks measured at once, which then stay in the processor's cache
 
 
 def finish(collector: Collector, crowd_as_objects: bool, sort: bool) -> tuple[list[str], dict[str, Records]]:
@@ -58,12 +58,15 @@ class _Objects:
         self.crowd, self.stated_areas, self.boxes = table[:, 3] > 0, table[:, 4], table[:, 5:].copy()
         self.sizes = np.array([(image.height, image.width) for image in collector.images], np.int64).reshape(-1, 2)
         self.polygon_owners, lengths = np.frombuffer(collector.polygons, np.int64).reshape(-1, 2).T
-        rles = [collector.rles[at][0] if at in collector.rles else b"" for at in range(len(table))]
+        self.rle_owners = np.frombuffer(collector.rle_places, np.int64)[::3]
+        self.rle_sizes = np.frombuffer(collector.rle_places, np.int64).reshape(-1, 3)[:, 1:]
+        rle_lengths = np.zeros(len(table), np.int64)
+        rle_lengths[self.rle_owners] = np.fromiter(map(len, collector.rles), np.int64, len(collector.rles))
         self.shapes = Shapes(
             np.frombuffer(collector.coordinates),
             starts_of(lengths),
             starts_of(np.bincount(self.polygon_owners, minlength=len(table))),
-            Texts(b"".join(rles), starts_of(np.fromiter(map(len, rles), np.int64, len(rles)))),
+            Texts(b"".join(collector.rles), starts_of(rle_lengths)),
         )
         self.has_mask = np.diff(self.shapes.object_starts) > 0
         self.mask_areas = np.zeros(len(table))
@@ -74,7 +77,7 @@ class _Objects:
         place = self.collector.place_format.format(self.places[index], image=image.path)
         self.collector.report(kind, image.label_file, message, place)
 
-    def report_each(self, kind: str, which: NDArray[np.bool_], describe: Callable[[int], str]) -> None:
+    def report_each(self, kind: str, which: Any, describe: Callable[[int], str]) -> None:
         for index in np.flatnonzero(which).tolist():
             self.report(kind, index, describe(index))
 
@@ -107,18 +110,17 @@ class _Objects:
         flat = near & (self.mask_boxes[:, 2:] <= self.mask_boxes[:, :2]).any(1)
         self.report_each("bad-mask", flat, lambda _: "the polygon has no area.")
         self.has_mask &= near & ~flat
-        indices = list(self.collector.rles)
-        for first in range(0, len(indices), CHUNK):
-            self._check_rles(indices[first : first + CHUNK])
+        for first in range(0, len(self.rle_owners), CHUNK):
+            self._check_rles(slice(first, first + CHUNK))
 
-    def _check_rles(self, indices: list[int]) -> None:
-        texts, heights, widths = zip(*(self.collector.rles[index] for index in indices), strict=True)
-        totals, areas = rle.measure(texts)
+    def _check_rles(self, part: slice) -> None:
+        indices, stated = self.rle_owners[part], self.rle_sizes[part]
+        totals, areas = rle.measure(self.collector.rles[part])
         sizes = self.sizes[self.owners[indices]]
-        fits = (sizes == np.stack([heights, widths], 1)).all(1)
+        fits = (sizes == stated).all(1)
         usable = fits & (totals == sizes.prod(1)) & (areas > 0)
         for at in np.flatnonzero(~usable):
-            misfit = f"the RLE is {widths[at]}x{heights[at]}, but the image is {sizes[at, 1]}x{sizes[at, 0]}."
+            misfit = f"the RLE is {stated[at, 1]}x{stated[at, 0]}, but the image is {sizes[at, 1]}x{sizes[at, 0]}."
             self.report("bad-mask", indices[at], "the RLE is empty or damaged." if fits[at] else misfit)
         self.has_mask[indices], self.mask_areas[indices] = usable, areas
 
@@ -142,7 +144,7 @@ class _Objects:
         absent = np.isnan(self.boxes).any(1)
         flat = (self.boxes[:, 2:] == self.boxes[:, :2]).any(1)
         for index in np.flatnonzero((absent | flat) & self.has_mask).tolist():
-            if index in self.collector.rles:
+            if self.shapes.rles[index]:
                 height, width = self.sizes[self.owners[index]].tolist()
                 crop = segmentation_to_crop(self.shapes.segmentation(index, height, width), height, width)
                 self.mask_boxes[index] = crop_box(crop) if crop else 0

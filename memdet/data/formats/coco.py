@@ -3,9 +3,12 @@
 import math
 import os
 import re
+from array import array
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memdet.data.collector import NO_BOX, UNSUPPORTED_ADVICE, Collector
 from memdet.data.formats.finder import ImageFinder
@@ -19,6 +22,8 @@ PLACE_FORMAT = "annotations[{}]"
 CONTENT = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|iscrowd|file_name)"\s*:')
 TELLING_NAME = re.compile(r"annotation|instances|coco|^result\.json$|^(train|val|valid|test)\d*\.json$", re.IGNORECASE)
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
+SPECIAL_KEYS = frozenset({"attributes", "rotation", "keypoints", "segments_info"})
+CHUNK = 1024  # annotations
 ENOUGH_TO_JUDGE = 10  # boxes in a file, before their sizes say anything about its convention
 
 
@@ -82,11 +87,9 @@ class _File:
             except LabelError as error:
                 collector.report_error(error, self.path, f"images[{place}]")
         first = collector.object_count
-        for place, entry in enumerate(self.entries("annotations")):
-            try:
-                self.read_annotation(_as_object(entry), place)
-            except LabelError as error:
-                collector.report_error(error, self.path, PLACE_FORMAT.format(place))
+        annotations = self.entries("annotations")
+        for start in range(0, len(annotations), CHUNK):
+            self.read_annotations(annotations[start : start + CHUNK], start)
         if self.with_keypoints:
             finding = f"this and {len(self.with_keypoints) - 1:,} more annotations have keypoints"
             place_name = PLACE_FORMAT.format(self.with_keypoints[0])
@@ -131,6 +134,39 @@ class _File:
             self.images[key] = self.collector.add_image(path, splits, self.path, size, key)
         elif (other := self.collector.images[earlier].path) != path:
             raise LabelError(f"{path} and {other} both have id {key}, so their annotations cannot be told apart.")
+
+    def read_annotations(self, entries: list[Any], start: int) -> None:
+        if (table := self.plain_table(entries, start)) is not None:
+            self.collector.objects.frombytes(table.tobytes())
+            self.collector.add_masks([entry.get("segmentation") for entry in entries])
+            return
+        for place, entry in enumerate(entries, start):
+            try:
+                self.read_annotation(_as_object(entry), place)
+            except LabelError as error:
+                self.collector.report_error(error, self.path, PLACE_FORMAT.format(place))
+
+    def plain_table(self, entries: list[Any], start: int) -> NDArray[np.float64] | None:
+        """Return the collector's rows, read a column at a time, if all of `entries` are just as COCO defines them."""
+        try:
+            boxes = [entry["bbox"] for entry in entries]
+            if set(map(len, boxes)) != {4} or not SPECIAL_KEYS.isdisjoint(set().union(*entries)):
+                return None
+            columns: list[Any] = [
+                array("d", [self.images[entry["image_id"]] for entry in entries]),  # type: ignore[type-var,misc]
+                array("d", [self.class_ids[entry["category_id"]] for entry in entries]),
+                np.arange(start, start + len(entries)),
+                array("d", [entry.get("iscrowd", 0) for entry in entries]),
+                array("d", [entry.get("area", 0) for entry in entries]),
+                np.frombuffer(array("d", list(chain.from_iterable(boxes)))).reshape(-1, 4),
+            ]
+        except (KeyError, TypeError, OverflowError):
+            return None
+        table = np.column_stack(columns)
+        if not np.isfinite(table).all() or table[:, 1].min() < 0 or not np.isin(table[:, 3], (0, 1)).all():
+            return None
+        table[:, 7:] += table[:, 5:7]
+        return table
 
     def read_annotation(self, entry: dict[str, Any], place: int) -> None:
         try:

@@ -52,10 +52,10 @@ def read_config(path: str, tree: Tree, collector: Collector) -> Config:
         content = read_yaml(path, collector)
     elif suffix == ".data":
         pairs = (line.partition("=") for _, line in read_lines(path, collector))
-        content = {key.strip(): value.strip() for key, _, value in pairs}
+        content = {key.strip(): value.strip().strip("\"'") for key, _, value in pairs}
     else:
         return Config(path, _read_names(path, collector))
-    if not isinstance(content, dict):
+    if not content or not isinstance(content, dict):
         raise unreadable("the file should hold keys such as `names` and `train`.")
     content = {folded(key): value for key, value in content.items()}
     if "kpt_shape" in content:
@@ -130,7 +130,7 @@ def declared_splits(config: Config, tree: Tree, finder: ImageFinder, collector: 
             else:
                 with collector.reading(place):
                     lines = read_lines(place, collector)
-                    images += [finder.find_or_expect(line.strip('"'), place, split) for _, line in lines]
+                    images += [finder.find_or_expect(line.strip('"'), place, None) for _, line in lines]
         for image in dict.fromkeys(images):
             splits.setdefault(image, []).append(split)
     return splits

@@ -111,6 +111,23 @@ def test_darknets_lists_choose_the_splits(tmp_path):
     assert scenes_of(load_dataset(tmp_path)) == SCENES
 
 
+def test_lists_may_split_the_images_anew_across_their_folders(tmp_path):
+    write(write_yolo(tmp_path) / "data.yaml", "train: one.txt\nval: two.txt\nnames: [cat, dog]")
+    write(tmp_path / "one.txt", "./images/train/a.png\n./images/val/c.png\n")
+    write(tmp_path / "two.txt", "data/images/train/b.png\n")
+    assert scenes_of(load_dataset(tmp_path)) == [
+        SCENES[0],
+        replace(SCENES[1], split="val"),
+        replace(SCENES[2], split="train"),
+    ]
+
+
+def test_invisible_characters_are_no_part_of_a_name(tmp_path):
+    (write_yolo(tmp_path) / "data.yaml").unlink()
+    write(tmp_path / "classes.txt", "cat\0\n\x1b[32mdog\x1b[0m\u200b\n")
+    assert load_dataset(tmp_path).classes == ["cat", "dog"]
+
+
 def test_each_folders_own_class_list_names_its_labels(tmp_path):
     for scene in SCENES:
         classes = ["cat", "dog"] if scene.split == "train" else ["dog", "cat"]
