@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-NAMES = ("preset", "config_file", "recipe", "gpu", "data", "weights", "batch_size", "micro_batch", "overrides")
+NAMES = "preset config_file recipe gpu data register weights batch_size micro_batch overrides"
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -11,10 +11,11 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--preset", metavar="NAME", help="a model, such as vitdet_b or vitdet_b_12gb; see `memdet presets`"
     )
-    source.add_argument("--config-file", metavar="FILE", help="a lazy config")
+    source.add_argument("--config-file", metavar="FILE", help="a lazy config, memdet's or detectron2's")
     parser.add_argument("--recipe", choices=("finetune", "coco"), help="the preset's defaults, or its published recipe")
     parser.add_argument("--gpu", metavar="G", help="a size in GB, a card's name, or auto (the default)")
     parser.add_argument("--data", metavar="DATA", help="a dataset's folder, label file or registered name")
+    add_registration(parser)
     parser.add_argument("--weights", metavar="W", help="coco, backbone, none, a Hub id, a file, a folder or a run")
     parser.add_argument("--batch-size", metavar="N", type=int, help="images per optimizer step; changes the recipe")
     parser.add_argument(
@@ -23,9 +24,23 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.epochs=12")
 
 
+def add_registration(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--register", metavar="FILE", help="a .py file that registers datasets; it is run first")
+
+
+def know_registered_names(arguments: argparse.Namespace) -> None:
+    """For the commands that take a dataset's name but no config."""
+    from memdet.config.lazy import run_registration
+    from memdet.interop.catalog import know_catalog_names
+
+    know_catalog_names()
+    if arguments.register is not None:
+        run_registration(arguments.register)
+
+
 def selection_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags as keyword arguments of `memdet.train` and `memdet.plan`."""
-    return {name: getattr(arguments, name) for name in NAMES}
+    return {name: getattr(arguments, name) for name in NAMES.split()}
 
 
 def _number_or_auto(text: str) -> int | str:

@@ -1,20 +1,26 @@
 """Configs as Python files that describe calls, in the form that detectron2's `LazyConfig` also reads."""
 
 import builtins
+import inspect
 import os
 import pkgutil
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig
 
+from memdet.config.failures import detectron2_failure, not_a_lazy_config
 from memdet.errors import ConfigError, MemdetError
 
 TARGET = "_target_"
+ANY_KEYWORD = "**"
 
 
 class LazyCall:
@@ -38,6 +44,24 @@ def target_of(node: Any) -> Any:
     return pkgutil.resolve_name(target) if isinstance(target, str) else target
 
 
+def arguments_of(node: Any) -> dict[str, Any]:
+    """Return the keywords that a lazy call takes, with their defaults. ANY_KEYWORD is there if a function takes all."""
+    found: dict[str, Any] = {}
+    try:
+        target = target_of(node)
+        is_class = isinstance(target, type)
+        # A class that takes any keyword hands the rest on to its bases.
+        for function in [vars(c)["__init__"] for c in target.__mro__ if "__init__" in vars(c)] if is_class else [target]:
+            parameters = list(inspect.signature(function).parameters.values())[int(is_class) :]
+            named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+            found = {each.name: None if each.default is each.empty else each.default for each in named} | found
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+                return found
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return found
+    return found if is_class else found | {ANY_KEYWORD: None}
+
+
 def instantiate(node: Any, **extra: Any) -> Any:
     """Make the calls that `node` describes, innermost first. `extra` adds to or replaces the outermost's arguments."""
     if isinstance(node, ListConfig | list):
@@ -54,6 +78,11 @@ def to_plain(node: Any) -> Any:
         return {key: to_plain(node[key]) for key in node}
     if isinstance(node, Sequence) and not isinstance(node, str | bytes):
         return [to_plain(item) for item in node]
+    # The text of these two would hold an address, and differ from run to run.
+    if isinstance(node, partial):
+        return {"partial": to_plain(node.func), "args": to_plain(node.args), "keywords": to_plain(node.keywords)}
+    if type(node).__repr__ is object.__repr__:
+        return dotted_name(type(node))
     return dotted_name(node) if hasattr(node, "__qualname__") else node
 
 
@@ -67,17 +96,33 @@ def load_config(path: str | os.PathLike[str]) -> DictConfig:
     if not path.is_file():
         raise ConfigError(f"{path}: there is no such config file.")
     if path.suffix.lower() != ".py":
-        raise ConfigError(
-            f"{path} is not a lazy config, which is a .py file. Start from a preset: see docs/configs.md."
-        )
+        raise ConfigError(not_a_lazy_config(path))
+    names = _run_explaining(path)
+    sections = (DictConfig, ListConfig, dict)
+    return as_config({name: value for name, value in names.items() if name[0] != "_" and isinstance(value, sections)})
+
+
+def run_registration(path: str | os.PathLike[str]) -> None:
+    """Run a file that registers datasets, once in a process: detectron2 refuses a name a second time."""
+    path = Path(path).expanduser()
+    if not path.is_file() or path.suffix.lower() != ".py":
+        raise ConfigError(f"--register takes a .py file that registers datasets, and {path} is none.")
+    _run_once(path.resolve())
+
+
+@cache
+def _run_once(path: Path) -> None:
+    _run_explaining(path)
+
+
+def _run_explaining(path: Path) -> dict[str, Any]:
     try:
-        names = _run(path)
+        return _run(path)
     except MemdetError:
         raise
     except Exception as error:
-        raise ConfigError(f"{_place_of(error, path)}: {type(error).__name__}: {error}") from error
-    sections = (DictConfig, ListConfig, dict)
-    return as_config({name: value for name, value in names.items() if name[0] != "_" and isinstance(value, sections)})
+        cause = detectron2_failure(error) or f"{type(error).__name__}: {error}"
+        raise ConfigError(f"{_place_of(error, path)}: {cause}") from error
 
 
 def _run(path: Path) -> dict[str, Any]:
@@ -85,6 +130,7 @@ def _run(path: Path) -> dict[str, Any]:
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if not level:
+            _reach_own_module(name.partition(".")[0], path)
             return builtins.__import__(name, globals, locals, fromlist, level)
         other = path.resolve().parents[level - 1] / (name.replace(".", "/") + ".py")
         if not other.is_file():
@@ -95,6 +141,16 @@ def _run(path: Path) -> dict[str, Any]:
     names = {"__file__": str(path), "__name__": path.stem, "__builtins__": {**vars(builtins), "__import__": import_}}
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), names)
     return names
+
+
+def _reach_own_module(name: str, importer: Path) -> None:
+    """Let a file import what lies beside it or in the working folder, as a training script there could."""
+    if name in sys.modules or find_spec(name):
+        return
+    for folder in (importer.resolve().parent, Path.cwd()):
+        if (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py")):
+            sys.path.append(str(folder))
+            return
 
 
 def _place_of(error: Exception, path: Path) -> str:

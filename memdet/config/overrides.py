@@ -5,14 +5,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from memdet.config.lazy import TARGET
+from memdet.config.lazy import ANY_KEYWORD, TARGET, arguments_of
 from memdet.errors import ConfigError
 
 FLAGS = {
@@ -55,16 +55,21 @@ def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, A
     return parsed
 
 
-def apply_override(config: DictConfig, key: str, value: Any) -> None:
+def apply_override(config: DictConfig, key: str, value: Any, foreign: bool = False) -> None:
+    """Set a key. In a `foreign` config, a call's argument that is left at its default counts as one too."""
     node: Any = config
     *parents, last = (int(part) if part.isdigit() else part for part in re.findall(r"[^.\[\]]+", key) or [key])
     for part in parents:
         node = node[part] if _holds(node, part) else None
+    if foreign and not _holds(node, last) and _takes(node, str(last)):
+        node[last] = None
     if not _holds(node, last):
-        raise ConfigError(f"Unknown key '{key}'.{_suggestion(config, key)}")
+        raise ConfigError(f"Unknown key '{key}'.{_suggestion(config, key, foreign)}")
     if OmegaConf.is_interpolation(node, last) and key.endswith(".image_size") and key != "train.image_size":
         raise ConfigError(f"{key} follows train.image_size, the one setting for input size. Set that instead.")
-    _check_kind(key, node[last], value)
+    # Many of detectron2's arguments take one number or several.
+    if not (foreign and {_kind(node[last]), _kind(value)} == {"a number", "a list"}):
+        _check_kind(key, node[last], value)
     try:
         OmegaConf.update(config, key, value, merge=isinstance(value, Mapping))
         node[last]  # a reference that leads nowhere fails here, where the key is known
@@ -108,6 +113,12 @@ def _holds(node: Any, part: str | int) -> bool:
     return isinstance(node, DictConfig) and part in list(node)
 
 
+def _takes(node: Any, name: str) -> bool:
+    known = arguments_of(node)
+    looks_misspelt = name in SYNONYMS or get_close_matches(name, known, cutoff=0.8)
+    return name in known or (ANY_KEYWORD in known and not looks_misspelt)
+
+
 def _check_kind(key: str, old: Any, new: Any) -> None:
     # `train` takes words and numbers in the same keys, and is checked as a whole by `Settings`.
     mixed = key.startswith("train.") or key.endswith(".num_workers")
@@ -129,18 +140,20 @@ def _kind(value: Any) -> str | None:
     return "a list" if isinstance(value, Sequence) and not isinstance(value, str) else None
 
 
-def _keys(node: DictConfig, prefix: str = "") -> Iterator[str]:
+def _keys(node: DictConfig, with_defaults: bool, prefix: str = "") -> Iterator[str]:
+    if with_defaults:
+        yield from (prefix + name for name in arguments_of(node) if name not in [*node, ANY_KEYWORD])
     for name in node:
         if name == TARGET or OmegaConf.is_interpolation(node, str(name)):
             continue
         if isinstance(child := node.get(name), DictConfig):
-            yield from _keys(child, f"{prefix}{name!s}.")
+            yield from _keys(child, with_defaults, f"{prefix}{name!s}.")
         else:
             yield f"{prefix}{name!s}"
 
 
-def _suggestion(config: DictConfig, key: str) -> str:
-    keys, key = list(_keys(config)), key.lower()
+def _suggestion(config: DictConfig, key: str, with_defaults: bool = False) -> str:
+    keys, key = list(_keys(config, with_defaults)), key.lower()
     last = key.rpartition(".")[2]
 
     def likeness(other: str) -> float:

@@ -8,7 +8,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from memdet.config.lazy import as_config, load_config, target_of
+from memdet.config.failures import detectron2_failure
+from memdet.config.foreign import adopt, refuse_preset_keys
+from memdet.config.lazy import TARGET, as_config, load_config, run_registration, target_of
 from memdet.config.overrides import FLAGS, apply_override, parse_overrides, refuse_unknown_keys
 from memdet.config.presets import configs_folder, load_preset, split_preset
 from memdet.config.settings import Settings
@@ -33,6 +35,7 @@ class Selection:
     batch_size: int | None = None
     micro_batch: int | str | None = None
     overrides: Sequence[str] | Mapping[str, Any] = ()
+    register: PathOrName | None = None  # a file that registers datasets
 
     def changes(self) -> dict[str, Any]:
         """Return the flags and the overrides alike, by config key."""
@@ -50,20 +53,28 @@ class Resolved:
     config: DictConfig
     explicit: frozenset[str] = frozenset()  # the keys that flags and overrides set
     notes: list[str] = field(default_factory=list)
+    foreign: bool = False  # a config for detectron2, whose model is not memdet's
 
 
-def resolve(selection: Selection) -> Resolved:
+def resolve(selection: Selection, base: tuple[str, DictConfig] | None = None) -> Resolved:
+    """`base` is a name and a config that stand in for the preset or the file."""
     changes = selection.changes()
-    name, config = _load(selection, changes)
-    _complete(config, selection.config_file or name)
+    if selection.register is not None:
+        run_registration(selection.register)
+    name, config = base or _load(selection, changes)
+    foreign = _is_foreign(config, selection.config_file or name)
+    notes = _complete(config, selection.config_file or name, foreign)
+    if foreign:
+        refuse_preset_keys(config, changes)
     batch_before = Settings.of(config).total_batch_size
     for key, value in changes.items():
-        apply_override(config, key, value)
+        apply_override(config, key, value, foreign)
     if changes.get("train.epochs") is not None and "train.max_iter" not in changes:
         config.train.max_iter = None
     batch = Settings.of(config).total_batch_size
-    notes = _follow_batch(config, batch_before, batch, changes) if batch != batch_before else []
-    return Resolved(name, config, frozenset(changes), notes)
+    if batch != batch_before:
+        notes += _follow_batch(config, batch_before, batch, changes, foreign)
+    return Resolved(name, config, frozenset(changes), notes, foreign)
 
 
 def _load(selection: Selection, changes: Mapping[str, Any]) -> tuple[str, DictConfig]:
@@ -78,17 +89,28 @@ def _load(selection: Selection, changes: Mapping[str, Any]) -> tuple[str, DictCo
     return name, load_preset(preset, selection.recipe or "finetune")
 
 
-def _complete(config: DictConfig, source: PathOrName) -> None:
-    """Check that a config is whole, and give it the plain keys that it leaves out."""
+def _is_foreign(config: DictConfig, source: PathOrName) -> bool:
+    """Check that a config is whole, and say whose model it has."""
     if missing := [name for name in SECTIONS if name not in config]:
         raise ConfigError(f"{source} does not define {', '.join(missing)}. A config has {', '.join(SECTIONS)}.")
-    model = target_of(config.model)
-    if not (isinstance(model, type) and issubclass(model, DetectionModel)):
-        raise ConfigError(f"{source}: `model` is not one of memdet's models.")
+    try:
+        model = target_of(config.model)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{source}: {detectron2_failure(error) or f'`model` cannot be found: {error}'}") from error
+    return not (isinstance(model, type) and issubclass(model, DetectionModel))
+
+
+def _complete(config: DictConfig, source: PathOrName, foreign: bool) -> list[str]:
+    """Give a config the plain keys that it leaves out, and return notes for the user."""
     common = configs_folder() / "common"
     defaults = as_config({name: load_config(common / file)[name] for name, file in PLAIN_SECTIONS.items()})
-    refuse_unknown_keys(config, defaults, source)
+    notes = adopt(config, defaults, source) if foreign else []
+    if not foreign:
+        if OmegaConf.select(config, f"dataloader.train.{TARGET}"):
+            raise ConfigError(f"{source}: memdet's models use its own loader. Name detectron2's dataset with --data.")
+        refuse_unknown_keys(config, defaults, source)
     _fill(config, defaults)
+    return notes
 
 
 def _fill(node: DictConfig, defaults: DictConfig) -> None:
@@ -99,14 +121,14 @@ def _fill(node: DictConfig, defaults: DictConfig) -> None:
             _fill(node[key], default)
 
 
-def _follow_batch(config: DictConfig, before: int, after: int, changes: Mapping[str, Any]) -> list[str]:
-    """Keep the epochs, and scale the rate by the square root of the ratio, as suits Adam."""
-    effects = []
-    if "train.max_iter" not in changes:
+def _follow_batch(config: DictConfig, before: int, after: int, changes: Mapping[str, Any], foreign: bool) -> list[str]:
+    """Keep the epochs, and scale the rate by the square root of the ratio, as suits Adam. Not in a foreign config."""
+    effects = ["a detectron2 config is never rescaled, so its length and learning rate do not follow"] if foreign else []
+    if not foreign and "train.max_iter" not in changes:
         effects.append("the epochs are kept")
         if config.train.max_iter is not None:
             config.train.max_iter = max(round(config.train.max_iter * before / after), 1)
-    if "optimizer.lr" not in changes:
+    if not foreign and "optimizer.lr" not in changes:
         rate = config.optimizer.lr
         config.optimizer.lr = rate * (after / before) ** 0.5
         effects.append(f"the learning rate goes from {rate:.3g} to {config.optimizer.lr:.3g}")

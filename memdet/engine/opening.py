@@ -1,12 +1,19 @@
 """From the user's selection to a job."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from memdet.config.failures import detectron2_failure
 from memdet.config.selection import Resolved, Selection, resolve
-from memdet.data.prepare import prepare_data
+from memdet.data.prepare import PreparedData, prepare_data
 from memdet.engine.fitting import pick_preset
 from memdet.engine.job import Job
 from memdet.engine.preset_job import PresetJob
+from memdet.errors import ConfigError
+from memdet.interop.catalog import know_catalog_names
+
+if TYPE_CHECKING:
+    from memdet.interop.job import Detectron2Job
 
 
 def resolve_selection(selection: Selection) -> Resolved:
@@ -21,9 +28,27 @@ def resolve_selection(selection: Selection) -> Resolved:
 
 def open_job(resolved: Resolved) -> Job:
     """Read and check the data, and return the job, ready to train."""
-    options = {str(key): value for key, value in resolved.config.dataloader.dataset.items()}
-    source = options.pop("source")
+    if resolved.foreign:
+        return open_foreign(resolved)
+    source = resolved.config.dataloader.dataset.source
     if source is None:
         note = "No --data was given, so this run uses the built-in generated scenes."
         source, resolved = "demo", replace(resolved, notes=[*resolved.notes, note])
-    return PresetJob(resolved, prepare_data(source, **options, progress=True))
+    return PresetJob(resolved, _prepare(source, resolved))
+
+
+def open_foreign(resolved: Resolved) -> "Detectron2Job":
+    try:
+        from memdet.interop.job import Detectron2Job
+    except Exception as error:
+        if cause := detectron2_failure(error):
+            raise ConfigError(f"{resolved.name}: `model` is not one of memdet's, and {cause}") from error
+        raise
+    source = resolved.config.dataloader.dataset.source
+    return Detectron2Job(resolved, None if source is None else _prepare(source, resolved))
+
+
+def _prepare(source: str, resolved: Resolved) -> PreparedData:
+    know_catalog_names()
+    options = {str(key): value for key, value in resolved.config.dataloader.dataset.items() if key != "source"}
+    return prepare_data(source, **options, progress=True)
