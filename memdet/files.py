@@ -18,6 +18,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
         _rename(partial, path)
+        _sync_folder(path.parent)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -28,9 +29,26 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Remove what a process that was killed while writing has left. Nobody else may be writing there."""
+    for partial in folder.glob(".*.partial"):
+        with suppress(OSError):
+            partial.unlink()
+
+
 def cache_folder() -> Path:
     """Return where downloads, plans and the demo's images are kept: MEMDET_CACHE, or ~/.cache/memdet."""
     return Path(os.environ.get("MEMDET_CACHE") or Path.home() / ".cache" / "memdet")
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut, before the file that it supersedes is deleted."""
+    with suppress(OSError):  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _rename(source: Path, target: Path) -> None:

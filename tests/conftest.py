@@ -31,3 +31,12 @@ def real_data():
     if not folder:
         pytest.skip("set MEMDET_TEST_DATA to the folder of real datasets")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="module")
+def no_report():
+    """Leave out the report's charts and pictures, which take most of a tiny run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        for method in ("write", "show_samples", "show_evaluation"):
+            patch.setattr(f"memdet.results.report.Reporter.{method}", lambda *_, **__: None)
+        yield

@@ -9,6 +9,8 @@ train = dict(
     freeze_blocks=0,
     clip_grad_norm=None,
     seed=0,
+    ema=dict(enabled=False, decay=0.999, device="auto"),
+    early_stopping=None,  # evaluations without gain
     # Memory and precision.
     device="auto",
     gpu="auto",
@@ -17,9 +19,10 @@ train = dict(
     checkpointing="auto",
     optimizer_state="auto",
     memory_limit=None,
+    shard_optimizer=False,
     # What is written, and when.
     output_dir="auto",
     eval_period="auto",
     log_period=20,
-    checkpointer=dict(period="auto", max_to_keep=2),
+    checkpointer=dict(period="auto", minutes=15, max_to_keep=2),
 )

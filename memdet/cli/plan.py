@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--objects", metavar="N", type=int, help="objects in the densest image; by default the data's, or 100"
     )
+    parser.add_argument("--num-gpus", metavar="N", type=int, default=1, help="over all machines; the plan is for each")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # whatever a config or a library prints
         from memdet.engine.planning import plan
 
-        found = plan(**selection_of(arguments), objects=arguments.objects)
+        found = plan(**selection_of(arguments), objects=arguments.objects, num_gpus=arguments.num_gpus)
     print(json.dumps(asdict(found), indent=2) if arguments.json else describe(found))
     return 0 if found.fits else 1
 
@@ -39,14 +40,15 @@ def describe(plan: "Plan") -> str:
     from memdet.engine.advice import refusal
     from memdet.memory.limit import format_size
 
-    passes = -(-plan.total_batch_size // plan.micro_batch_size)
+    passes = -(-plan.total_batch_size // (plan.micro_batch_size * plan.num_gpus))
+    gpus = f" x {plan.num_gpus} GPUs" if plan.num_gpus > 1 else ""
     reserved = f", {format_size(plan.peak_reserved_bytes)} reserved" if plan.device == "cuda" else ""
     facts = {
         "budget": f"{format_size(plan.budget_bytes)} ({plan.budget_source})",
         "predicted peak": f"{format_size(plan.peak_allocated_bytes)} allocated{reserved}",
         "in evaluation": f"{format_size(plan.evaluation_bytes)} allocated",
         "input size": plan.image_size or "as the config's augmentation makes it",
-        "total batch": f"{plan.total_batch_size} = micro-batch {plan.micro_batch_size} x accumulation {passes}",
+        "total batch": f"{plan.total_batch_size} = micro-batch {plan.micro_batch_size} x accumulation {passes}{gpus}",
         "checkpointing": f"{plan.recomputed_parts} of {plan.recomputable_parts} parts, "
         f"at {plan.relative_cost:.2f} times the arithmetic of none",
         "precision": f"{plan.precision}, with {plan.optimizer_state} optimizer state",

@@ -25,6 +25,8 @@ class Settings:
     clip_grad_norm: float | None
     seed: int
     init_checkpoint: str
+    ema_decay: float | None  # None without averaging
+    early_stopping: int | None  # evaluations without gain
 
     device: str
     gpu: str
@@ -34,12 +36,15 @@ class Settings:
     checkpointing: int | str | None  # a number of parts, or "full"
     optimizer_state: OptimizerState | None
     memory_limit_bytes: int | None
+    ema_device: str | None
+    shard_optimizer: bool
     num_workers: int | None
 
     output_dir: str | None
     eval_period: int | None
     log_period: int
     checkpoint_period: int | None
+    checkpoint_minutes: float | None
     checkpoints_kept: int
 
     @classmethod
@@ -50,6 +55,12 @@ class Settings:
         keys.number("optimizer.lr", least=0)
         checkpointing = keys.get("train.checkpointing") or "none"
         limit, output_dir = keys.get("train.memory_limit"), keys.get("train.output_dir")
+        early_stopping = keys.whole("train.early_stopping", least=0, optional=True) or None
+        if early_stopping and keys.get("train.eval_period") == 0:
+            raise ConfigError("train.early_stopping counts evaluations, and train.eval_period=0 leaves only the last.")
+        averaged, decay = keys.switch("train.ema.enabled"), keys.get("train.ema.decay")
+        if (averaged or decay is not None) and not (_is_number(decay) and 0 < decay < 1):
+            raise _refusal("train.ema.decay", decay, ["a number between 0 and 1"])
         return cls(
             total_batch_size=keys.whole("dataloader.train.total_batch_size", least=1),
             max_iter=keys.whole("train.max_iter", least=1, optional=True),
@@ -59,6 +70,8 @@ class Settings:
             clip_grad_norm=keys.number("train.clip_grad_norm", least=0, optional=True) or None,
             seed=keys.whole("train.seed", least=0),
             init_checkpoint=str(keys.get("train.init_checkpoint") or "none"),
+            ema_decay=decay if averaged else None,
+            early_stopping=early_stopping,
             device=keys.device("train.device"),
             gpu=str(keys.get("train.gpu") or "auto"),
             amp=keys.choice("train.amp.enabled", "auto", True, False),
@@ -69,11 +82,14 @@ class Settings:
             else keys.whole("train.checkpointing", least=0, words=("auto", "none", "full")),
             optimizer_state=keys.choice("train.optimizer_state", "auto", "fp32", "8bit"),
             memory_limit_bytes=None if limit is None else parse_size(str(limit)),
+            ema_device=keys.choice("train.ema.device", "auto", "cuda", "cpu") if averaged else None,
+            shard_optimizer=keys.switch("train.shard_optimizer"),
             num_workers=keys.whole("dataloader.train.num_workers", least=0, words=("auto",)),
             output_dir=None if output_dir in (None, "", "auto") else str(output_dir),
             eval_period=keys.whole("train.eval_period", least=0, words=("auto",)),
             log_period=keys.whole("train.log_period", least=1),
             checkpoint_period=keys.whole("train.checkpointer.period", least=0, words=("auto",)),
+            checkpoint_minutes=keys.number("train.checkpointer.minutes", least=0, optional=True) or None,
             checkpoints_kept=keys.whole("train.checkpointer.max_to_keep", least=1),
         )
 
@@ -106,6 +122,9 @@ class _Keys:
         if value not in choices:
             raise _refusal(key, value, [str(choice) for choice in choices])
         return None if value == "auto" else value
+
+    def switch(self, key: str) -> bool:
+        return self.get(key) is not None and bool(self.choice(key, True, False))
 
     def device(self, key: str) -> str:
         value = self.get(key)

@@ -64,6 +64,11 @@ def register_dataset(
         raise DataError(f"Dataset '{name}' needs a path or a function, not {shown(path_or_function)}.")
 
 
+def registrations() -> dict[str, Registration]:
+    """Return the registry itself, so that a run can hand it to its other processes."""
+    return _registered
+
+
 def add_lookup(function: Lookup) -> None:
     """Ask `function` about names that are otherwise unknown. It returns a Registration, or None."""
     if function not in _lookups:

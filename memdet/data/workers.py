@@ -124,7 +124,7 @@ def _is_paging_error(error: BaseException) -> bool:
 
 def _serve(connection: Any, pickled: bytes) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     function = None
     try:
         while True:
@@ -142,7 +142,7 @@ def _serve(connection: Any, pickled: bytes) -> None:
         return  # the parent has gone
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)

@@ -80,7 +80,7 @@ def enlargement_notes(job: Job, model: Trainable, planned: tuple[Costs, MemorySe
     if planned:
         costs, memory = planned
         now = costs.footprint(memory)
-        then = Costs(_changed(job, {"train.image_size": own_size}), costs.target).footprint(memory)
+        then = Costs(_changed(job, {"train.image_size": own_size}), costs.target, costs.world_size).footprint(memory)
         saved_bytes = now.peak_reserved_bytes - then.peak_reserved_bytes
         saving = f"{format_size(saved_bytes)} and {1 - then.flops / now.flops:.0%} of the arithmetic"
     return [
@@ -110,7 +110,7 @@ def _first_that_fits(
     changes: Iterable[tuple[str, Job]], costs: Costs, freedom: Freedom, budget_bytes: int
 ) -> list[str]:
     for change, job in changes:
-        other = Costs(job, costs.target)
+        other = Costs(job, costs.target, costs.world_size)
         leanest = replace(freedom.leanest, recomputed=freedom_of(job, other.model).leanest.recomputed)
         if (needed_bytes := other.footprint(leanest).peak_reserved_bytes) <= budget_bytes:
             return [f"{change} (from {format_size(needed_bytes)})"]

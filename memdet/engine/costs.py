@@ -6,14 +6,16 @@ from functools import cached_property, partial
 import torch
 
 from memdet.config.lazy import to_plain
+from memdet.engine.averaging import AVERAGE_LABEL, average_bytes
 from memdet.engine.job import Job
 from memdet.engine.optimizer import build_optimizer
+from memdet.engine.sharding import WHOLE, Shard
 from memdet.engine.step import Learner
 from memdet.execution import Execution, MemorySettings, OptimizerState, Target
 from memdet.memory.blanks import READABLE_ELEMENTS
 from memdet.memory.cache import cached, fingerprint
 from memdet.memory.estimate import gradients_of, state_of
-from memdet.memory.footprint import Footprint, replay
+from memdet.memory.footprint import Footprint, replay, with_block
 from memdet.memory.skipping import build_weightless
 from memdet.memory.tracing import Recording, Tracer
 from memdet.models.protocol import DetectionModel
@@ -33,16 +35,22 @@ class _Rig:
 
 
 class Costs:
-    def __init__(self, job: Job, target: Target) -> None:
-        self.job, self.target = job, target
+    def __init__(self, job: Job, target: Target, world_size: int = 1) -> None:
+        self.job, self.target, self.world_size = job, target, world_size
+        self._shard = Shard(None, world_size) if job.settings.shard_optimizer else WHOLE
         self.model = build_weightless(job.build_model)
+        self._metered = target.device == "cpu" and job.settings.memory_limit_bytes is not None
         self._rigs: dict[OptimizerState, _Rig] = {}
         self._footprints: dict[MemorySettings, Footprint] = {}
 
     def footprint(self, memory: MemorySettings) -> Footprint:
         if memory not in self._footprints:
             self._footprints[memory] = cached((self._key, memory), partial(self.trace, memory))
-        return self._footprints[memory]
+        footprint = self._footprints[memory]
+        return self.with_average(footprint) if self.job.settings.ema_device == "cuda" else footprint
+
+    def with_average(self, footprint: Footprint) -> Footprint:
+        return with_block(footprint, self.target, AVERAGE_LABEL, average_bytes(self.model))
 
     def trace(self, memory: MemorySettings) -> Footprint:
         """Trace afresh. One pass stands for the step: with the gradients held, each pass costs the same."""
@@ -60,15 +68,16 @@ class Costs:
         job, config = self.job, self.job.config
         worst_image = job.describe(job.worst_samples(1))
         sections = to_plain(config.model), to_plain(config.optimizer), job.settings.clip_grad_norm
-        return fingerprint(self.model), sections, worst_image, self.target
+        return fingerprint(self.model), sections, worst_image, self.target, self._shard.count, self._metered
 
     def _rig(self, state: OptimizerState) -> _Rig:
         model = self.model
         model.zero_grad(set_to_none=True)
-        tracer = Tracer(self.target, OWN_MODEL_ELEMENTS if isinstance(model, DetectionModel) else READABLE_ELEMENTS)
+        small = OWN_MODEL_ELEMENTS if isinstance(model, DetectionModel) else READABLE_ELEMENTS
+        tracer = Tracer(self.target, small, self._metered)
         with tracer.recording(model) as setup:
             tracer.hold("weights", (*model.parameters(), *model.buffers()))
-            optimizer = build_optimizer(self.job.config.optimizer, model, state)
+            optimizer = build_optimizer(self.job.config.optimizer, model, state, self._shard)
             tracer.hold("gradients", gradients_of(model))
             if not optimizer.state:
                 optimizer.step()  # the user's own optimizer makes its state on its first step

@@ -26,10 +26,13 @@ class Fit:
     memory: MemorySettings
     limit_bytes: int | None = None  # for the meter
     notes: list[str] = field(default_factory=list)
+    average_on_device: bool = False
 
 
-def fit(job: Job, model: Trainable, target: Target, folder: Path, world_size: int = 1, training: bool = True) -> Fit:
-    """Settle every `auto`, keeping what the user set. The run's folder exists; the optimizer does not yet."""
+def fit(
+    job: Job, model: Trainable, target: Target, folder: Path | None, world_size: int = 1, training: bool = True
+) -> Fit:
+    """Settle every `auto`, keeping what the user set. `folder` exists, or this rank writes nothing."""
     settings, freedom = job.settings, freedom_of(job, model, world_size)
     named = None if settings.gpu == "auto" else find_card(settings.gpu)
     present = installed_card(model.device.index) if target.device == "cuda" else None
@@ -40,19 +43,22 @@ def fit(job: Job, model: Trainable, target: Target, folder: Path, world_size: in
         return Fit(memory, limit_bytes)
 
     budget, notes = _budget(settings, named, present)
-    breakdown = resident_breakdown(model, memory.optimizer_state)
+    breakdown = resident_breakdown(model, memory.optimizer_state, world_size if settings.shard_optimizer else 1)
+    average_on_device = settings.ema_device != "cpu"
     if budget is None or (present is None and _all_set(freedom)):
         notes += enlargement_notes(job, model)
     else:
         borrowed = named if present is None and settings.memory_limit_bytes is None else None
-        costs = Costs(job, target_for(settings, borrowed.capability) if borrowed else target)
+        costs = Costs(job, target_for(settings, borrowed.capability) if borrowed else target, world_size)
         plan = _plan(costs, freedom, budget, world_size)
         memory, breakdown = plan.memory, costs.footprint(plan.memory).breakdown
+        average_on_device = plan.average_on_device
         notes += [*plan.notes, *enlargement_notes(job, model, (costs, memory))]
-    check_disk(disk_bytes(job, breakdown), folder)
+    if folder is not None:
+        check_disk(disk_bytes(job, breakdown, world_size), folder)
     held_bytes = 0 if present else breakdown["weights"]
     notes += ram_warnings(host_ram_bytes(job, breakdown, target.device, world_size), held_bytes)
-    return Fit(memory, limit_bytes, notes)
+    return Fit(memory, limit_bytes, notes, average_on_device)
 
 
 def pick_preset(gpu: str, device: str) -> tuple[str, str]:

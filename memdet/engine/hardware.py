@@ -3,11 +3,26 @@
 import torch
 
 from memdet.config.settings import Settings
+from memdet.engine.team import Team
 from memdet.errors import ConfigError
 from memdet.execution import Precision, Target
 from memdet.results.hardware import NATIVE_BF16, choose_device
 
-__all__ = ["choose_device", "target_for", "target_of_device"]
+__all__ = ["choose_device", "device_of_rank", "target_for", "target_of_device"]
+
+
+def device_of_rank(name: str, team: Team) -> torch.device:
+    """Choose this rank's device, and make it the current one."""
+    device = choose_device(name)
+    if device.type == "cuda" and team.local_size > 1:
+        if name not in ("auto", "cuda"):
+            raise ConfigError(f"train.device={name} is one GPU. To choose several, set CUDA_VISIBLE_DEVICES.")
+        if team.local_size > (found := torch.cuda.device_count()):
+            raise ConfigError(f"{team.local_size} GPUs are asked for, and PyTorch finds {found}. Lower --num-gpus.")
+        device = torch.device("cuda", team.local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def target_for(settings: Settings, capability: tuple[int, int] | None) -> Target:

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from memdet.data.workers import WORKER_BYTES, choose_workers
+from memdet.engine.averaging import AVERAGE_LABEL
 from memdet.engine.job import Job
 from memdet.errors import DoesNotFitError
 from memdet.memory.limit import format_size
@@ -19,24 +20,44 @@ def host_ram_bytes(job: Job, breakdown: Mapping[str, int], device: str, world_si
     """Return what a run needs on top of Python and its libraries."""
     workers = choose_workers(device, world_size) if job.settings.num_workers is None else job.settings.num_workers
     # A run for a card is on the host only while it loads: the model, and a checkpoint beside it.
-    loading_bytes = 2 * breakdown["weights"] + breakdown["optimizer"]
+    loading_bytes = breakdown["weights"] + _checkpoint_bytes(job, breakdown, world_size)
     model_bytes = loading_bytes if device == "cuda" else max(loading_bytes, sum(breakdown.values()))
+    if job.settings.ema_decay is not None and AVERAGE_LABEL not in breakdown:
+        model_bytes += breakdown["gradients"]
     return world_size * (model_bytes + workers * WORKER_BYTES)
 
 
-def disk_bytes(job: Job, breakdown: Mapping[str, int]) -> int:
+def disk_bytes(job: Job, breakdown: Mapping[str, int], world_size: int = 1) -> int:
     """Return the size of the kept checkpoints, one more that is being written, and the best and the final weights."""
-    checkpoint_bytes = breakdown["weights"] + breakdown["optimizer"]
-    return (job.settings.checkpoints_kept + 1) * checkpoint_bytes + 2 * breakdown["weights"]
+    checkpoint_bytes = _checkpoint_bytes(job, breakdown, world_size)
+    return min(job.settings.checkpoints_kept + 1, _most_checkpoints(job)) * checkpoint_bytes + 2 * breakdown["weights"]
 
 
-def resident_breakdown(model: Trainable, optimizer_state: str) -> dict[str, int]:
+def _most_checkpoints(job: Job) -> int:
+    """Count those that the run's periods ask for, and the last. detectron2's configs would keep a hundred."""
+    settings = job.settings
+    periods = settings.checkpoint_period, settings.eval_period
+    if settings.max_iter is None or None in periods:
+        return settings.checkpoints_kept + 1
+    return 1 + sum(settings.max_iter // period for period in periods if period)
+
+
+def _checkpoint_bytes(job: Job, breakdown: Mapping[str, int], world_size: int) -> int:
+    """It holds every shard's state, and an average as large as the trained weights' gradients."""
+    shards = world_size if job.settings.shard_optimizer else 1
+    average_bytes = 0 if job.settings.ema_decay is None else breakdown["gradients"]
+    return breakdown["weights"] + shards * breakdown["optimizer"] + average_bytes
+
+
+def resident_breakdown(model: Trainable, optimizer_state: str, shards: int = 1) -> dict[str, int]:
     """Count what needs no trace, for a run that is not planned."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return {
         "weights": sum(parameter.nbytes for parameter in model.parameters()),
         "gradients": sum(parameter.nbytes for parameter in trained),
-        "optimizer": int(STATE_BYTES_PER_PARAMETER[optimizer_state] * sum(parameter.numel() for parameter in trained)),
+        "optimizer": int(
+            STATE_BYTES_PER_PARAMETER[optimizer_state] * sum(parameter.numel() for parameter in trained) / shards
+        ),
     }
 
 

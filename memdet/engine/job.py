@@ -1,5 +1,6 @@
 """What the loop and the planner need from a config, whoever's model and data it describes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from omegaconf import DictConfig
 
 from memdet.config.settings import Settings
+from memdet.engine.team import Team
 from memdet.execution import Execution
 from memdet.models.protocol import Trainable
 from memdet.results.report import Reporter
@@ -21,10 +23,15 @@ class Validation:
     scores: dict[str, float | None]
     details: Any = None  # what the job's `show_validation` needs
 
+    def __post_init__(self) -> None:
+        # An evaluator may give NumPy's numbers, which the safe loader would refuse in a checkpoint.
+        self.scores.update({name: float(score) for name, score in self.scores.items() if score is not None})
+
     @property
     def merit(self) -> float | None:
         """The figure that picks the best weights: the mean of box and mask AP."""
         known = [score for name in ("bbox/AP", "segm/AP") if (score := self.scores.get(name)) is not None]
+        known = [score for score in known if math.isfinite(score)]
         return sum(known) / len(known) if known else None
 
 
@@ -34,6 +41,7 @@ class Job(ABC):
     settings: Settings
     classes: list[str]
     notes: list[str]
+    team: Team = Team()  # set by training, before anything is built
 
     @abstractmethod
     def build_model(self) -> Trainable:
@@ -51,7 +59,10 @@ class Job(ABC):
 
     @abstractmethod
     def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
-        """Score the model. After each image, call `on_image` with the number of images in all."""
+        """Score the model. After each image, call `on_image` with the number of images that this rank has in all.
+
+        Every rank calls it and takes a share of the images. Only the leader's scores are read.
+        """
 
     @abstractmethod
     def worst_samples(self, count: int) -> list[Any]:
@@ -68,6 +79,14 @@ class Job(ABC):
     @abstractmethod
     def describe(self, samples: list[Any]) -> str:
         """Name the image that costs most among these."""
+
+    def caveats(self, model: Trainable) -> list[str]:
+        """Say where splitting a step or resuming changes the result, as it does not for memdet's own models."""
+        return []
+
+    def data_fingerprints(self) -> dict[str, str]:
+        """Identify the `train` and the `val` labels, wherever they lie, so that a change of them is noticed."""
+        return {}
 
     def save_weights(self, model: Trainable, path: Path) -> None:
         save_weights(path, model.state_dict())

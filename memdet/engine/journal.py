@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from memdet.engine.checkpoints import unwritable
+from memdet.engine.team import Team
+from memdet.files import write_text
 from memdet.memory.limit import format_size
 
 METRICS_FILE, LOG_FILE = "metrics.json", "log.txt"
@@ -18,18 +21,31 @@ HEADLINE_SCORES = ("AP", "AP50", "AP75")
 
 
 class Journal:
-    """On a terminal, a progress bar under the messages; in a pipe, plain lines."""
+    """On a terminal, a progress bar under the messages; in a pipe, plain lines. Only the leader's prints or writes."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, folder: Path | None, team: Team) -> None:
+        self.folder, self.team = folder if team.is_leader else None, team
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not team.is_leader)
+        self._unheard: list[str] = []
+        self._unwritten: dict[str, str] = {}
         columns = TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn()
         status = TextColumn("{task.fields[status]}", markup=False)
         self.bars = Progress(*columns, status, console=self.console, transient=True)
 
     def say(self, message: str) -> None:
-        self.console.print(message)
+        with suppress(OSError):  # a closed terminal must not keep the run from being saved
+            self.console.print(message)
         self._log(message)
+
+    def say_own(self, message: str) -> None:
+        """Say what concerns this rank alone. With several, it waits for `hear_ranks`."""
+        (self.say if self.team.size == 1 else self._unheard.append)(message)
+
+    def hear_ranks(self) -> None:
+        said, self._unheard = self.team.gather(self._unheard), []
+        for rank, messages in enumerate(said):
+            for message in messages:
+                self.say(f"Rank {rank}: {message}")
 
     def say_table(self, rows: Mapping[str, str]) -> None:
         width = max(map(len, rows))
@@ -53,25 +69,46 @@ class Journal:
     def record(self, iteration: int, values: Mapping[str, Any]) -> None:
         """Append a line to metrics.json. As in detectron2, the first step is iteration 0."""
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in values.items()}
-        with (self.folder / METRICS_FILE).open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"iteration": iteration, **finite}) + "\n")
+        self._append(METRICS_FILE, json.dumps({"iteration": iteration, **finite}))
+
+    def keep_metrics(self, count: int | None) -> int:
+        """Cut metrics.json down to its first `count` lines, less any that a crash tore. Return how many are left."""
+        assert self.folder is not None
+        path = self.folder / METRICS_FILE
+        text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        lines = [line for line in text.splitlines(keepends=True)[:count] if line[0] == "{" and line.endswith("}\n")]
+        if "".join(lines) != text:
+            write_text(path, "".join(lines))
+        return len(lines)
 
     @contextmanager
     def bar(self, name: str) -> Iterator[Callable[..., None]]:
         """Yield a function that takes `total`, `completed` or `advance`, and `status`."""
-        task, outermost = self.bars.add_task(name, total=None, status=""), not self.bars.live.is_started
-        if outermost and self.console.is_terminal:
+        task = self.bars.add_task(name, total=None, status="")
+        starts = self.team.is_leader and self.console.is_terminal and not self.bars.live.is_started
+        if starts:
             self.bars.start()
         try:
             yield lambda **fields: self.bars.update(task, **fields)
         finally:
             self.bars.remove_task(task)
-            if outermost and self.console.is_terminal:
+            if starts:
                 self.bars.stop()
 
     def _log(self, message: str) -> None:
-        with (self.folder / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(f"[{datetime.now():%Y-%m-%d %H:%M:%S}] {message}\n")
+        self._append(LOG_FILE, f"[{datetime.now():%Y-%m-%d %H:%M:%S}] {message}")
+
+    def _append(self, name: str, line: str) -> None:
+        if self.folder is None:
+            return
+        text = self._unwritten.pop(name, "") + line + "\n"
+        try:
+            with (self.folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+        except PermissionError:  # on Windows, a viewer can hold the file; it gets these lines with the next
+            self._unwritten[name] = text
+        except OSError as error:
+            raise unwritable(self.folder / name, error) from error
 
 
 def format_status(values: Mapping[str, float], images: int, steps_left: int, ram_bytes: int) -> str:

@@ -1,162 +1,160 @@
-"""The training loop: steps, and between them logging, checkpoints and validation."""
+"""The training loop: steps, and between them checkpoints and validation. Every rank runs it."""
 
 import math
+import random
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import psutil
+import numpy as np
+import torch
 
 from memdet.config.lazy import instantiate
-from memdet.engine.checkpoints import Progress, save_checkpoint
-from memdet.engine.job import Job, Validation
-from memdet.engine.journal import Journal, format_status
+from memdet.engine.checkpoints import write_checkpoint, write_progress
+from memdet.engine.evaluating import validate
+from memdet.engine.monitor import Monitor
 from memdet.engine.optimizer import set_rates
-from memdet.engine.recovery import Recovery
-from memdet.errors import DoesNotFitError, MemdetError
-from memdet.execution import Execution
-from memdet.results.report import Reporter
+from memdet.engine.stopping import StoppedError, StopRequest
+from memdet.engine.team import LostContactError
+from memdet.engine.trainee import Trainee
+from memdet.errors import MemdetError
 from memdet.results.run import WEIGHTS_FILES
 
 BAD_STEPS_IN_A_ROW = 10
 AUTO_EVALUATIONS, LEAST_AUTO_PERIOD = 8, 100
-REPORT_SECONDS = 120
 
 
 class Loop:
-    def __init__(self, job: Job, recovery: Recovery, progress: Progress, journal: Journal, reporter: Reporter) -> None:
-        self.job, self.recovery, self.progress, self.journal, self.reporter = job, recovery, progress, journal, reporter
-        self.learner, self.settings = recovery.learner, job.settings
-        self.steps: int = job.config.train.max_iter
-        self.schedule: Callable[[float], float] = instantiate(job.config.lr_multiplier)
-        self._window: dict[str, list[float]] = defaultdict(list)  # since the last logged line
-        self._peaks: dict[str, int] = {}
-        self._bad_in_a_row = 0
-        self._reported_at = time.monotonic()
+    def __init__(self, trainee: Trainee, monitor: Monitor, folder: Path, stop: StopRequest) -> None:
+        self.trainee, self.monitor, self.folder, self.stop = trainee, monitor, folder, stop
+        self.job, self.progress, self.journal = monitor.job, monitor.progress, monitor.journal
+        self.team, self.settings, self.model = self.job.team, self.job.settings, trainee.learner.model
+        self.steps: int = self.job.config.train.max_iter
+        self.schedule: Callable[[float], float] = instantiate(self.job.config.lr_multiplier)
+        self._saved_step, self._saved_at = self.progress.steps, time.monotonic()
 
-    @property
-    def folder(self) -> Path:
-        return self.journal.folder
-
-    def run(self) -> Validation:
-        """Train to the last step, and return the final weights' validation."""
-        batches = self.job.batches(self.progress.steps, self.learner.model.device)
-        try:
-            with closing(batches), self.journal.bar("training") as show:
-                while self.progress.steps < self.steps:
-                    self._step(batches)
-                    self._log(show)
-                    if self.progress.steps < self.steps:
-                        self._between_steps()
-        except DoesNotFitError as error:
-            raise DoesNotFitError(
-                f"{error}\nThe run is saved in {self._save()}; --resume goes on from there."
-            ) from None
-        self._save()
-        self.job.save_weights(self.learner.model, self.folder / WEIGHTS_FILES["final"])
-        return self._validate(is_final=True)
+    def run(self) -> None:
+        """Train to the last step, or until early stopping ends the run."""
+        batches = self.job.batches(self.progress.steps, self.model.device, self.team.rank, self.team.size)
+        with closing(batches):
+            self._between_steps()  # a resumed run may still owe its step's evaluation
+            while not self._is_over():
+                self._step(batches)
+                self._between_steps()
 
     def _step(self, batches: Iterator[list[Any]]) -> None:
+        progress, team, recovery = self.progress, self.team, self.trainee.recovery
         started = time.perf_counter()
-        samples = next(batches)
-        loaded = time.perf_counter()
-        rate = set_rates(self.learner.optimizer, self.schedule(self.progress.steps / self.steps))
-        describe = partial(self.job.describe, samples)
-        shares = self.recovery.accumulate(samples, self.learner.model.normalisers(samples), describe)
-        norm = self.learner.update()
-        losses = {name: share.item() for name, share in shares.items()}
-        self.progress.steps += 1
+        _seed_step(self.settings.seed, progress.steps, team.rank, self.model.device)
+        with self._saving_on_failure():  # nothing in here changes what a checkpoint holds
+            self.stop.check()
+            samples = next(batches)
+            loaded = time.perf_counter()
+            normalisers = [sum(parts) for parts in zip(*team.gather(self.model.normalisers(samples)), strict=True)]
+            shares = recovery.accumulate(samples, normalisers, partial(self.job.describe, samples))
+        rate = set_rates(recovery.learner.optimizer, self.schedule(progress.steps / self.steps))
+        norm = self.trainee.update()
+        progress.steps += 1
 
+        losses: Counter[str] = Counter()
+        for rank_losses in team.gather({name: share.item() for name, share in shares.items()}):
+            losses.update(rank_losses)
         values = {"lr": rate, "time": time.perf_counter() - started, "data_time": loaded - started}
         if math.isfinite(norm):
-            self._bad_in_a_row = 0
-            values |= {"total_loss": sum(losses.values()), **losses, "grad_norm": norm}
+            progress.bad_in_a_row = 0
+            values |= {"total_loss": losses.total(), **losses, "grad_norm": norm}
         else:
-            self._count_bad_step(math.isfinite(sum(losses.values())), describe)
-        for name, value in values.items():
-            self._window[name].append(value)
-        self.job.show_samples(self.reporter, samples)
+            self._count_bad_step(math.isfinite(losses.total()), samples)
+        self.monitor.note_step(values, samples, recovery)
 
-    def _count_bad_step(self, loss_is_finite: bool, describe: Callable[[], str]) -> None:
+    def _count_bad_step(self, loss_is_finite: bool, samples: list[Any]) -> None:
         self.progress.skipped_steps += 1
-        if loss_is_finite and self.learner.scaler.get_scale() > 1:
+        if loss_is_finite and self.trainee.learner.scaler.get_scale() > 1:
             return  # fp16's scaler is finding its range
-        self._bad_in_a_row += 1
-        self.journal.say(f"Step {self.progress.steps} was skipped: its gradient is not finite. It held {describe()}.")
-        if self._bad_in_a_row >= BAD_STEPS_IN_A_ROW:
+        self.progress.bad_in_a_row += 1
+        held = " and ".join(filter(None, self.team.gather(self.job.describe(samples) if samples else "")))
+        self.journal.say(f"Step {self.progress.steps} was skipped: its gradient is not finite. It held {held}.")
+        if self.progress.bad_in_a_row >= BAD_STEPS_IN_A_ROW:
             raise MemdetError(
                 f"Training has diverged: {BAD_STEPS_IN_A_ROW} steps in a row were not finite. "
                 "Lower optimizer.lr, or set train.amp.enabled=False."
             )
 
-    def _log(self, show: Callable[..., None]) -> None:
-        done = self.progress.steps
-        values = {name: fmean(series) for name, series in self._window.items()} | {"lr": self._window["lr"][-1]}
-        is_due = done == 1 or done == self.steps or _is_due(done, self.settings.log_period)
-        if is_due:
-            self._peaks = self.recovery.meter.take_peaks()
-        values |= self._peaks
-        ram_bytes = psutil.Process().memory_info().rss
-        status = format_status(values, self.settings.total_batch_size, self.steps - done, ram_bytes)
-        show(completed=done, total=self.steps, status=status)
-        if is_due:
-            self.journal.say_step(done, self.steps, status)
-            values["micro_batch_size"] = self.recovery.memory.micro_batch_size
-            self._record(values | {"skipped_steps": self.progress.skipped_steps})
-            self._window.clear()
-
     def _between_steps(self) -> None:
-        auto = max(math.ceil(self.steps / AUTO_EVALUATIONS), LEAST_AUTO_PERIOD)
-        evaluate, save = (
-            _is_due(self.progress.steps, auto if period is None else period)
-            for period in (self.settings.eval_period, self.settings.checkpoint_period)
-        )
-        if save:
+        progress, minutes = self.progress, self.settings.checkpoint_minutes
+        is_late = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        evaluate = self._is_due(self.settings.eval_period) and progress.evaluated_at != progress.steps
+        evaluate |= self._is_over() and progress.finished_at != progress.steps
+        if any(self.team.gather(is_late)) or evaluate or self._is_due(self.settings.checkpoint_period):
             self._save()  # first, in case the evaluation fails
         if evaluate:
-            self._validate(is_final=False)
-        elif time.monotonic() - self._reported_at > REPORT_SECONDS:
-            self._report()
+            self.team.broadcast(self.model.buffers())  # running statistics differ from rank to rank
+            average = self.trainee.average
+            with self._saving_on_failure(), average.applied() if average else nullcontext():
+                self._validate()
 
-    def _validate(self, is_final: bool) -> Validation:
-        validation = validate(self.job, self.recovery, self.journal)
-        merit, best = validation.merit, self.progress.best_merit
-        is_best = best is None or (merit is not None and merit > best)
+    def _validate(self) -> None:
+        progress, recovery = self.progress, self.trainee.recovery
+        was_over, is_new = self._is_over(), progress.evaluated_at != progress.steps
+        if was_over:
+            self._save_weights("final")
+        attempt = partial(validate, self.job, self.model, recovery.learner.target, self.journal, self.stop.check)
+        validation = recovery.evaluate(attempt)
+        is_best = progress.note_evaluation(*self.team.from_leader(lambda: (validation.scores, validation.merit)))
         if is_best:
-            self.progress.best_merit = merit
-            self.job.save_weights(self.learner.model, self.folder / WEIGHTS_FILES["best"])
-        heading = f"Validation after step {self.progress.steps}{', the best so far' if is_best else ''}:"
-        self.journal.say_scores(heading, validation.scores, per_class=is_final)
-        self._record(validation.scores)
-        self.job.show_validation(self.reporter, self.progress.steps - 1, validation, is_best, is_final)
-        self._report()
-        return validation
+            self._save_weights("best")
+        if self._is_over() and not was_over:
+            self._save_weights("final")
+            self.journal.say(f"Stopping early: {progress.evaluations_without_gain} evaluations brought no gain.")
+        progress.finished_at = progress.steps if self._is_over() else None
+        self.journal.hear_ranks()
+        self.monitor.note_validation(validation, is_new, is_best, is_final=self._is_over())
+        self.team.from_leader(partial(write_progress, self.folder, progress))
 
-    def _record(self, values: dict[str, Any]) -> None:
-        self.journal.record(self.progress.steps - 1, values)
-        self.reporter.log_scalars(self.progress.steps - 1, values)
+    def _is_over(self) -> bool:
+        return self.progress.is_over(self.steps, self.settings.early_stopping)
 
-    def _report(self) -> None:
-        self.reporter.write()
-        self._reported_at = time.monotonic()
+    def _is_due(self, period: int | None) -> bool:
+        if period is None:
+            period = max(math.ceil(self.steps / AUTO_EVALUATIONS), LEAST_AUTO_PERIOD)
+        return period > 0 and self.progress.steps > 0 and self.progress.steps % period == 0
 
-    def _save(self) -> Path:
-        return save_checkpoint(self.folder, self.learner, self.progress, self.settings.checkpoints_kept)
+    def _save(self) -> None:
+        if self._saved_step != self.progress.steps:
+            content = self.trainee.snapshot() | {"data": self.job.data_fingerprints()}
+            kept = self.settings.checkpoints_kept
+            self.team.from_leader(partial(write_checkpoint, self.folder, content, self.progress, kept))
+            self._saved_step, self._saved_at = self.progress.steps, time.monotonic()
+
+    def _save_weights(self, choice: str) -> None:
+        self.team.from_leader(partial(self.job.save_weights, self.model, self.folder / WEIGHTS_FILES[choice]))
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        try:
+            with self.team.sharing_errors():
+                yield
+        except MemdetError as error:
+            if isinstance(error, LostContactError) or not self.progress.steps:
+                raise
+            self._save()
+            saved = f"The run is saved after step {self.progress.steps}, in {self.folder}; --resume goes on from there."
+            if isinstance(error, StoppedError):
+                self.journal.say(f"Stopped. {saved}")
+            else:
+                error.args = (f"{error}\n{saved}",)
+            raise
 
 
-def validate(job: Job, recovery: Recovery, journal: Journal) -> Validation:
-    def attempt() -> Validation:
-        with journal.bar("validating") as show:
-            execution = Execution(recovery.learner.target)
-            return job.validate(recovery.learner.model, execution, lambda total: show(total=total, advance=1))
-
-    return recovery.evaluate(attempt)
-
-
-def _is_due(steps: int, period: int) -> bool:
-    return period > 0 and steps % period == 0
+def _seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
+    """memdet's own models draw from their samples' seeds. This makes any other model's draws resumable too."""
+    number = int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+    random.seed(number)
+    np.random.seed(number)
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(number)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memdet.config.lazy import instantiate, target_of
+from memdet.engine.sharding import WHOLE, Shard, leave_to_others
 from memdet.errors import ConfigError
 from memdet.execution import OptimizerState
 from memdet.models.protocol import DetectionModel
@@ -42,7 +43,9 @@ def parameter_groups(
     ]
 
 
-def build_optimizer(config: DictConfig, model: nn.Module, state: OptimizerState = "fp32") -> Optimizer:
+def build_optimizer(
+    config: DictConfig, model: nn.Module, state: OptimizerState = "fp32", shard: Shard = WHOLE
+) -> Optimizer:
     """Build the config's `optimizer`. Step 1 then needs as much memory as any other, and an update needs none."""
     groups = instantiate(config.params, model=model)
     is_adamw = target_of(config) is torch.optim.AdamW
@@ -59,10 +62,17 @@ def build_optimizer(config: DictConfig, model: nn.Module, state: OptimizerState 
             optimizer = instantiate(config, params=groups, **fused)
     except (ValueError, TypeError, IndexError) as error:
         raise ConfigError(f"The optimizer cannot be built from `optimizer`: {error}") from error
-    for group in optimizer.param_groups:
+    owned = set(shard.owned(trained_parameters(optimizer)))
+    if shard.count > 1:
+        leave_to_others(optimizer, [parameter for parameter in trained_parameters(optimizer) if parameter not in owned])
+    for group_index, group in enumerate(optimizer.param_groups):
         group["initial_lr"] = group["lr"]
-        if type(optimizer) is torch.optim.AdamW and group["fused"] and not group["amsgrad"]:
-            optimizer.state.update({parameter: _adam_state(parameter) for parameter in group["params"]})
+        is_fused_adamw = type(optimizer) is torch.optim.AdamW and group["fused"] and not group["amsgrad"]
+        for index, parameter in enumerate(group["params"]):
+            if parameter in owned and state == "8bit":
+                optimizer.init_state(group, parameter, group_index, index)  # type: ignore[attr-defined]
+            elif parameter in owned and is_fused_adamw:
+                optimizer.state[parameter] = _adam_state(parameter)
     hold_gradients(optimizer)
     return optimizer
 
@@ -101,8 +111,4 @@ def _adam_state(parameter: Tensor) -> dict[str, Tensor]:
 def _eight_bit_adamw(groups: Any, arguments: dict[str, Any]) -> Optimizer:
     from bitsandbytes.optim import AdamW8bit
 
-    optimizer = AdamW8bit(groups, **arguments)
-    for group_index, group in enumerate(optimizer.param_groups):
-        for index, parameter in enumerate(group["params"]):
-            optimizer.init_state(group, parameter, group_index, index)
-    return optimizer
+    return AdamW8bit(groups, **arguments)

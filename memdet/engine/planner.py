@@ -6,6 +6,7 @@ import torch
 
 from memdet.config.lazy import target_of
 from memdet.config.settings import Settings
+from memdet.engine.averaging import AVERAGE_LABEL
 from memdet.engine.costs import Costs
 from memdet.engine.host import disk_bytes, host_ram_bytes
 from memdet.engine.job import Job
@@ -45,6 +46,8 @@ class Plan:
     relative_cost: float  # arithmetic per image, against recomputing nothing
     host_ram_bytes: int
     disk_bytes: int
+    num_gpus: int = 1  # the memory figures are for each
+    average_on_device: bool = False
     notes: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)  # changes that were traced, and fit
 
@@ -78,6 +81,10 @@ def make_plan(costs: Costs, freedom: Freedom, budget: Budget, world_size: int = 
     job, parts = costs.job, len(freedom.parts)
     memory = choose(costs.footprint, freedom, budget.size_bytes) or freedom.leanest
     footprint = costs.footprint(memory)
+    if job.settings.ema_decay is not None and job.settings.ema_device is None:
+        # `auto` takes only memory that is left over: on the host the average costs one copy of the weights a step.
+        averaged = costs.with_average(footprint)
+        footprint = averaged if averaged.peak_reserved_bytes <= budget.size_bytes else footprint
     # The optimizer does no counted arithmetic, so the search's first trace serves, whatever state was chosen.
     plain = MemorySettings(freedom.micro_batch_size or 1, 0, freedom.optimizer_state or "fp32")
     plain_flops = costs.footprint(plain).flops / plain.micro_batch_size if memory.recomputed else 0
@@ -101,7 +108,9 @@ def make_plan(costs: Costs, freedom: Freedom, budget: Budget, world_size: int = 
         image_size=job.settings.image_size,
         relative_cost=round(footprint.flops / memory.micro_batch_size / plain_flops, 3) if plain_flops else 1.0,
         host_ram_bytes=host_ram_bytes(job, footprint.breakdown, costs.target.device, world_size),
-        disk_bytes=disk_bytes(job, footprint.breakdown),
+        disk_bytes=disk_bytes(job, footprint.breakdown, world_size),
+        num_gpus=world_size,
+        average_on_device=AVERAGE_LABEL in footprint.breakdown,
     )
 
 

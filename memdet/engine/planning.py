@@ -14,7 +14,8 @@ from memdet.engine.advice import enlargement_notes, options
 from memdet.engine.costs import Costs
 from memdet.engine.hardware import choose_device, target_for
 from memdet.engine.job import Job
-from memdet.engine.opening import open_job, resolve_selection
+from memdet.engine.launching import Machines
+from memdet.engine.opening import open_foreign, open_job, resolve_selection
 from memdet.engine.planner import Budget, Plan, budget_of, freedom_of, make_plan
 from memdet.engine.preset_job import PresetJob
 from memdet.errors import ConfigError, DataError
@@ -32,20 +33,23 @@ def plan(
     batch_size: int | None = None,
     micro_batch: int | str | None = None,
     overrides: Sequence[str] | Mapping[str, Any] = (),
+    register: PathOrName | None = None,
     objects: int | None = None,
+    num_gpus: int = 1,
 ) -> Plan:
     """Do what `memdet plan` does. `objects` stands in for the densest image's count. See `Plan.fits`."""
     if objects is not None and objects < 0:
         raise ConfigError(f"--objects is {objects}, but counts the objects in the densest image: 0 or more.")
-    selection = Selection(preset, config_file, recipe, gpu, data, weights, batch_size, micro_batch, overrides)
+    ranks = Machines(num_gpus).num_gpus
+    selection = Selection(preset, config_file, recipe, gpu, data, weights, batch_size, micro_batch, overrides, register)
     resolved = resolve_selection(selection)
     settings = Settings.of(resolved.config)
     card, notes = _card_for(settings)
     job = _open(resolved, objects)
-    costs = Costs(job, target_for(settings, card.capability if card else None))
+    costs = Costs(job, target_for(settings, card.capability if card else None), ranks)
     budget = budget_of(settings, card) or Budget(psutil.virtual_memory().available, "free RAM")
-    freedom = freedom_of(job, costs.model)
-    found = make_plan(costs, freedom, budget)
+    freedom = freedom_of(job, costs.model, ranks)
+    found = make_plan(costs, freedom, budget, ranks)
     notes += enlargement_notes(job, costs.model, (costs, found.memory))
     changes = [] if found.fits else options(costs, freedom, budget.size_bytes)
     return replace(found, notes=[*job.notes, *notes], options=changes)
@@ -64,6 +68,12 @@ def _card_for(settings: Settings) -> tuple[Card | None, list[str]]:
 
 
 def _open(resolved: Resolved, objects: int | None) -> Job:
+    if resolved.foreign:
+        foreign = open_foreign(resolved)
+        foreign.plan_without_missing_data()
+        if objects is not None:
+            foreign.objects = objects
+        return foreign
     dataset = resolved.config.dataloader.get("dataset")
     if dataset is not None and dataset.source is None:
         return PresetJob(resolved, None, objects)

@@ -1,5 +1,6 @@
 """A job of one of memdet's own models, on data that memdet reads."""
 
+import hashlib
 import math
 from collections.abc import Callable, Generator
 from functools import partial
@@ -13,6 +14,7 @@ from memdet.config.selection import Resolved
 from memdet.config.settings import Settings
 from memdet.data.loader import choose_workers, train_batches
 from memdet.data.prepare import PreparedData, small_object_warning
+from memdet.data.records import Records
 from memdet.engine.job import Job, Validation
 from memdet.errors import ConfigError
 from memdet.execution import Execution
@@ -72,7 +74,7 @@ class PresetJob(Job):
             seed=self.settings.seed,
             masks=self._masks,
             start_step=start_step,
-            num_workers=choose_workers(device.type, world_size) if workers is None else workers,
+            num_workers=choose_workers(device.type, self.team.local_size) if workers is None else workers,
             rank=rank,
             world_size=world_size,
             pin_memory=device.type == "cuda",
@@ -80,8 +82,12 @@ class PresetJob(Job):
 
     def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
         assert isinstance(model, DetectionModel)
-        records = self.data.splits["val"]
-        predictions = predict_records(model, records, execution, on_image=partial(on_image, len(records)))
+        records, team = self.data.splits["val"], self.team
+        own = records[team.rank :: team.size]
+        shares = team.collect(predict_records(model, own, execution, on_image=partial(on_image, len(own))))
+        if not team.is_leader:
+            return Validation({})
+        predictions = [shares[index % team.size][index // team.size] for index in range(len(records))]
         most = model.arguments["max_detections"]
         evaluation = score(records, self.classes, predictions, max_detections=most, masks=model.predicts_masks)
         return Validation(evaluation.scores, (evaluation, records, predictions))
@@ -117,6 +123,9 @@ class PresetJob(Job):
         _, height, width = worst.image.shape
         return f"{worst.file_name or 'the worst possible image'} ({width}x{height}, {len(worst.boxes)} objects)"
 
+    def data_fingerprints(self) -> dict[str, str]:
+        return {name: _fingerprint(self.data.splits[name]) for name in ("train", "val")}
+
     def show_samples(self, reporter: Reporter, samples: list[Sample]) -> None:
         reporter.show_samples(samples)
 
@@ -151,3 +160,8 @@ class PresetJob(Job):
         if train.max_iter is None:
             images = train.epochs * len(data.splits["train"])
             train.max_iter = max(math.ceil(images / self.config.dataloader.train.total_batch_size), 1)
+
+
+def _fingerprint(records: Records) -> str:
+    arrays = records.sizes, records.object_counts, records.class_ids, records.boxes
+    return hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in arrays)).hexdigest()[:16]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from memdet.engine.averaging import Average
 from memdet.engine.optimizer import hold_gradients
 from memdet.engine.step import Learner
 from memdet.errors import DoesNotFitError
@@ -22,9 +23,16 @@ class Recovery:
     """Runs steps and evaluations under the meter. `memory` only ever gets leaner."""
 
     def __init__(
-        self, learner: Learner, memory: MemorySettings, meter: MemoryMeter, say: Callable[[str], None]
+        self,
+        learner: Learner,
+        memory: MemorySettings,
+        meter: MemoryMeter,
+        say: Callable[[str], None],
+        average: Average | None = None,
+        is_exact: bool = True,  # whether the model's gradient is the same however a step is split
     ) -> None:
         self.learner, self.memory, self.meter, self.say = learner, memory, meter, say
+        self.average, self.is_exact = average, is_exact
         self._evaluate_without_gradients = False
 
     def accumulate(
@@ -42,6 +50,8 @@ class Recovery:
             )
             if losses is not None:
                 break
+            if self._evict_average():
+                continue
             leaner = self._leaner(len(samples))
             if leaner is None:
                 eight_bit = "" if self.memory.optimizer_state == "8bit" else "Set train.optimizer_state=8bit, "
@@ -54,17 +64,19 @@ class Recovery:
             parts = len(self.learner.model.recomputable())
             self.say(
                 f"Memory ran out, so the step was redone with micro-batch {self.memory.micro_batch_size} and "
-                f"{self.memory.recomputed} of {parts} parts recomputed. Training goes on so; the result is unchanged."
+                f"{self.memory.recomputed} of {parts} parts recomputed. Training goes on so"
+                + ("; the result is unchanged." if self.is_exact else ".")
             )
         return losses
 
     def evaluate(self, evaluation: Callable[[], Result]) -> Result:
-        """Evaluation takes one image at a time already, so what is left to give up is the gradients' memory."""
+        """Evaluation takes one image at a time already, so what is left to give up is the average and the gradients."""
         if not self._evaluate_without_gradients:
             result, _ = self._attempt(evaluation)
             if result is not None:
                 return result
             self._evaluate_without_gradients = True
+            self._evict_average()
             self.say("Memory ran out in evaluation, so it is redone with the gradients released.")
         self.learner.optimizer.zero_grad(set_to_none=True)
         result, failure = self._attempt(evaluation)
@@ -72,6 +84,13 @@ class Recovery:
         if result is None:
             raise DoesNotFitError(f"Out of memory {failure}\nLower model.max_detections, {RECIPE_LEVERS}.")
         return result
+
+    def _evict_average(self) -> bool:
+        if self.average is None or not self.average.on_device:
+            return False
+        self.average.move_to_host()
+        self.say("Memory ran out, so the averaged weights are now kept on the host.")
+        return True
 
     def _leaner(self, images: int) -> MemorySettings | None:
         micro_batch, parts = min(self.memory.micro_batch_size, images), len(self.learner.model.recomputable())

@@ -34,6 +34,8 @@ class Learner:
         """Replace the gradients with those of `samples`, and return their share of the step's losses."""
         execution = Execution(self.target, frozenset(self.model.recomputable()[: memory.recomputed]), worst_case)
         self.optimizer.zero_grad(set_to_none=False)
+        if not samples:  # a rank's share can be empty, and the scaler sets itself up on first use
+            self.scaler.scale(torch.zeros((), device=self.model.device))
         totals: dict[str, Tensor] = {}
         for micro_batch in micro_batches(self.model, samples, memory.micro_batch_size):
             for name, loss in self._pass(micro_batch, normalisers, execution).items():

@@ -1,8 +1,7 @@
 """`memdet.train`: set a run up, say what was resolved, and start the loop."""
 
-import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,29 +10,33 @@ from typing import Any
 import torch
 
 from memdet.config.lazy import to_plain
-from memdet.config.selection import PathOrName, Selection
+from memdet.config.selection import PathOrName, Resolved, Selection, resolve
 from memdet.config.settings import Settings
-from memdet.engine.checkpoints import Progress, last_checkpoint, load_checkpoint
-from memdet.engine.fitting import fit
-from memdet.engine.folder import choose_folder, create_folder
-from memdet.engine.hardware import choose_device, target_of_device
+from memdet.engine.checkpoints import PROGRESS_FILE, Checkpoint, read_last_checkpoint, unwritable
+from memdet.engine.equipping import describe_equipment, equip, probe
+from memdet.engine.evaluating import validate_alone
+from memdet.engine.folder import claim_folder, holds_run, locked, named_folder
+from memdet.engine.hardware import device_of_rank
 from memdet.engine.job import Job
 from memdet.engine.journal import Journal
-from memdet.engine.loop import Loop, validate
+from memdet.engine.launching import Machines, launch
+from memdet.engine.loop import Loop
+from memdet.engine.monitor import monitoring
 from memdet.engine.opening import open_job, resolve_selection
-from memdet.engine.optimizer import build_optimizer, resident_tensors
-from memdet.engine.recovery import Recovery
-from memdet.engine.step import Learner
+from memdet.engine.progress import Progress
+from memdet.engine.resuming import checkpoint_to_resume, load_model
+from memdet.engine.stopping import StoppedError, deferring_signals
+from memdet.engine.stored_config import literal, stored_config
+from memdet.engine.team import Team
 from memdet.errors import ConfigError
-from memdet.memory.limit import MemoryMeter
+from memdet.memory.cards import prefer_expandable_segments
 from memdet.models.protocol import Trainable
-from memdet.results.report import Reporter
-from memdet.results.run import describe_run
+from memdet.results.run import CONFIG_FILE, describe_run, read_description
 
 
 @dataclass(frozen=True)
 class Outcome:
-    folder: Path
+    folder: Path  # on the first machine
     scores: dict[str, float | None]  # of the final weights, on the validation images
 
     def __fspath__(self) -> str:
@@ -51,82 +54,142 @@ def train(
     batch_size: int | None = None,
     micro_batch: int | str | None = None,
     overrides: Sequence[str] | Mapping[str, Any] = (),
+    register: PathOrName | None = None,
     resume: bool = False,
     eval_only: bool = False,
+    num_gpus: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    dist_url: str = "auto",
 ) -> Outcome:
-    """Do what `memdet train` does. `overrides` is a list of "KEY=VALUE", or a dict."""
-    selection = Selection(preset, config_file, recipe, gpu, data, weights, batch_size, micro_batch, overrides)
-    resolved = resolve_selection(selection)
+    """Do what `memdet train` does. `overrides` is a list of "KEY=VALUE", or a dict.
+
+    Ctrl-C saves the run and then raises KeyboardInterrupt; SIGTERM saves it and raises SystemExit.
+    """
+    prefer_expandable_segments()
+    selection = Selection(preset, config_file, recipe, gpu, data, weights, batch_size, micro_batch, overrides, register)
+    work = partial(_evaluate if eval_only else _train, selection, resume)
+    try:
+        return launch(work, Machines(num_gpus, num_machines, machine_rank, dist_url))
+    except StoppedError as stopped:
+        raise stopped.as_exit() from None
+
+
+def _train(selection: Selection, resume: bool, team: Team) -> Outcome:
+    resolved = _resolve(selection, resume, team)
     settings = Settings.of(resolved.config)
-    device = choose_device(settings.device)
-    folder = choose_folder(settings.output_dir, resolved.name, resume or eval_only)
-    checkpoint = last_checkpoint(folder) if resume else None
+    device = device_of_rank(settings.device, team)
+    with ExitStack() as stack:
+        folder = team.from_leader(lambda: stack.enter_context(claim_folder(settings.output_dir, resolved.name, resume)))
+        job, journal = _open(resolved, team), Journal(folder, team)
+        job.config.train.output_dir = literal(str(folder.resolve()))
+        checkpoint = checkpoint_to_resume(folder, job) if resume and team.is_leader else None
+        progress = team.from_leader(lambda: checkpoint.progress if checkpoint else Progress())
+        if progress.finished_at == progress.steps and progress.is_over(
+            job.config.train.max_iter, settings.early_stopping
+        ):
+            Journal(None, team).say(
+                f"The run in {folder} finished after step {progress.steps}, and is left as it is. To train on, raise "
+                f"{'train.early_stopping' if progress.steps < job.config.train.max_iter else 'train.max_iter'}."
+            )
+            return Outcome(folder, progress.scores)
+        if resume and not progress.steps:
+            journal.say(f"{folder} has no checkpoint to resume from, so the run starts afresh.")
 
-    job = open_job(resolved)
-    torch.manual_seed(settings.seed)
-    model = job.build_model()
-    if eval_only and not checkpoint and settings.init_checkpoint == "none":
+        trainee = equip(job, _start_model(job, checkpoint, journal, training=True).to(device), journal)
+        for note in trainee.restore(checkpoint.content if checkpoint else {}) if progress.steps else ():
+            journal.say(note)
+        source = f"{checkpoint.path}, after step {progress.steps}" if checkpoint else settings.init_checkpoint
+        journal.say_table(
+            {**job.summary(), "weights": source, **describe_equipment(job, trainee), "output": str(folder)}
+        )
+        if device.type == "cuda":
+            probe(job, trainee.recovery)
+        team.from_leader(partial(_begin_writing, job, trainee.learner.model, progress, journal, folder))
+        with deferring_signals(speak=team.local_rank == 0) as stop, monitoring(job, progress, journal) as monitor:
+            Loop(trainee, monitor, folder, stop).run()
+        journal.say(f"Done. The run is in {folder}: open {folder / 'report.html'}.")
+        if (folder / "predictions").is_dir():
+            journal.say(f"Pictures of its predictions are in {folder / 'predictions'}.")
+    return Outcome(folder, progress.scores)
+
+
+def _evaluate(selection: Selection, resume: bool, team: Team) -> Outcome:
+    """A folder that holds a run is only read. Any other gets the log and the scores."""
+    resolved = _resolve(selection, resume, team)
+    settings = Settings.of(resolved.config)
+    device = device_of_rank(settings.device, team)
+    folder = team.from_leader(lambda: named_folder(settings.output_dir, resolved.name + ("" if resume else "-eval")))
+    checkpoint = read_last_checkpoint(folder) if resume and team.is_leader else None
+    steps = team.from_leader(lambda: checkpoint.progress.steps if checkpoint else 0)
+    if not steps and settings.init_checkpoint == "none":
         raise ConfigError("--eval-only needs weights: give --weights, or train.init_checkpoint.")
-    notes = [] if checkpoint else job.load_weights(model, fine_tuning=not eval_only)
-
-    create_folder(folder)
-    journal = Journal(folder)
-    for note in [*job.notes, *notes]:
-        journal.say(note)
-    recovery = _equip(job, model.to(device), journal)
-    progress = load_checkpoint(checkpoint, recovery.learner) if checkpoint else Progress()
-    journal.say_table(_summary(job, recovery, folder, checkpoint))
-    if eval_only:
-        scores = validate(job, recovery, journal).scores
+    with ExitStack() as stack:
+        is_free = team.is_leader and not holds_run(folder)
+        journal = Journal(stack.enter_context(locked(folder)) if is_free else None, team)
+        job = _open(resolved, team)
+        model = _start_model(job, checkpoint, journal, training=False).to(device)
+        journal.say_table(
+            {**job.summary(), "weights": str(checkpoint.path if checkpoint else settings.init_checkpoint)}
+        )
+        scores = validate_alone(job, model, journal)
         journal.say_scores("Validation:", scores, per_class=True)
-        return Outcome(folder, scores)
-
-    if device.type == "cuda":
-        _probe(job, recovery)
-    describe_run(folder, model, job.classes, to_plain(job.config))
-    with closing(Reporter(folder, job.classes, resumed_at=progress.steps if checkpoint else None)) as reporter:
-        scores = Loop(job, recovery, progress, journal, reporter).run().scores
-    journal.say(f"Done. The run is in {folder}: open {folder / 'report.html'}.")
-    if (folder / "predictions").is_dir():
-        journal.say(f"Pictures of its predictions are in {folder / 'predictions'}.")
+        journal.record(max(steps - 1, 0), scores)
     return Outcome(folder, scores)
 
 
-def _equip(job: Job, model: Trainable, journal: Journal) -> Recovery:
-    """Choose kernels and memory settings, and build the optimizer."""
-    target = model.checked_target(target_of_device(job.settings, model.device))
-    if target.attention == "chunked":
-        journal.say("The fused attention kernel failed its self-check here, so attention runs in chunks, more slowly.")
-    fitted = fit(job, model, target, journal.folder)
-    for note in fitted.notes:
-        journal.say(note)
-    optimizer = build_optimizer(job.config.optimizer, model, fitted.memory.optimizer_state)
-    meter = MemoryMeter(model.device, fitted.limit_bytes, partial(resident_tensors, model, optimizer))
-    learner = Learner.of(model, optimizer, target, job.settings.clip_grad_norm)
-    return Recovery(learner, fitted.memory, meter, journal.say)
+def _resolve(selection: Selection, resume: bool, team: Team) -> Resolved:
+    """With no preset or config file, a resumed run goes on from its own config.yaml."""
+    output_dir = selection.changes().get("train.output_dir")
+    if resume and output_dir and not selection.preset and not selection.config_file:
+        folder = Path(str(output_dir)).expanduser()
+        description = team.from_leader(lambda: read_description(folder, foreign=True) if holds_run(folder) else None)
+        if description:
+            return resolve(selection, base=(folder.resolve().name, stored_config(folder, description)))
+    return resolve_selection(selection)
 
 
-def _probe(job: Job, recovery: Recovery) -> None:
-    """Try the worst batch now, rather than meet it hours in. Its gradients are dropped by the first real step."""
-    samples = job.worst_samples(recovery.memory.micro_batch_size)
-    normalisers = recovery.learner.model.normalisers(samples)
-    recovery.accumulate(samples, normalisers, partial(job.describe, samples), worst_case=True)
-
-
-def _summary(job: Job, recovery: Recovery, folder: Path, checkpoint: Path | None) -> dict[str, str]:
-    settings, memory, learner = job.settings, recovery.memory, recovery.learner
-    device, parts = learner.model.device, len(learner.model.recomputable())
-    passes = math.ceil(settings.total_batch_size / memory.micro_batch_size)
-    uneven = " (the last pass is smaller)" if settings.total_batch_size % memory.micro_batch_size else ""
-    named = {0: "none", parts: "full"}
-    return {
-        **job.summary(),
-        "weights": str(checkpoint or settings.init_checkpoint),
-        "total batch": f"{settings.total_batch_size} = micro-batch {memory.micro_batch_size} x accumulation {passes} "
-        f"x 1 {'GPU' if device.type == 'cuda' else 'CPU'}{uneven}",
-        "learning rate": f"{job.config.optimizer.lr:.3g}",
-        "precision": f"{learner.target.precision}, with {memory.optimizer_state} optimizer state",
-        "checkpointing": named.get(memory.recomputed, f"{memory.recomputed} of {parts} parts"),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
-        "output": str(folder),
+def _open(resolved: Resolved, team: Team) -> Job:
+    job = open_job(resolved)
+    job.team, settings = team, job.settings
+    facts = {
+        "the classes": list(job.classes),
+        "the images or labels": job.data_fingerprints(),
+        "the recipe": (settings.total_batch_size, settings.max_iter, settings.seed, job.config.optimizer.lr),
+        "what is done when": (settings.eval_period, settings.checkpoint_period, settings.log_period),
+        "how the run is kept": (settings.shard_optimizer, settings.ema_decay, settings.early_stopping),
     }
+    ranks = team.gather(facts)
+    for rank, theirs in enumerate(ranks):
+        if differing := [name for name in facts if theirs[name] != ranks[0][name]]:
+            raise ConfigError(
+                f"Ranks 0 and {rank} differ in {differing[0]}. Give each machine the same command and data."
+            )
+    return job
+
+
+def _start_model(job: Job, checkpoint: Checkpoint | None, journal: Journal, training: bool) -> Trainable:
+    """The leader reads the weights, and gives them to the others."""
+    torch.manual_seed(job.settings.seed)
+    model = job.build_model()
+    notes = []
+    if checkpoint:
+        load_model(model, checkpoint, averaged=not training and job.settings.ema_decay is not None)
+        notes = checkpoint.notes
+    elif job.team.is_leader:
+        notes = job.load_weights(model, fine_tuning=training)
+    job.team.broadcast([*model.parameters(), *model.buffers()])
+    for note in [*job.notes, *notes, *(job.caveats(model) if training else [])]:
+        journal.say(note)
+    return model
+
+
+def _begin_writing(job: Job, model: Trainable, progress: Progress, journal: Journal, folder: Path) -> None:
+    """Drop the records of steps that will be done again, and describe the run as it is from here on."""
+    try:
+        progress.metric_lines = journal.keep_metrics(progress.metric_lines if holds_run(folder) else None)
+        if progress.evaluated_at != progress.steps:
+            (folder / PROGRESS_FILE).unlink(missing_ok=True)
+        describe_run(folder, model, job.classes, to_plain(job.config))
+    except OSError as error:
+        raise unwritable(folder / CONFIG_FILE, error) from error

@@ -1,11 +1,14 @@
 """Replaying recordings as a run would go through them, to find its peaks."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memdet.execution import Target
 from memdet.memory.allocator import Block, CachingAllocator
 from memdet.memory.tracing import ACTIVATIONS, WORKSPACE, Allocation, Recording
+from memdet.memory.workspaces import round_up
+
+CPU_ALIGNMENT = 64  # c10/core/alignment.h
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,25 @@ def replay(target: Target, setup: Recording, step: Recording, evaluation: Record
     )
 
 
+def with_block(footprint: Footprint, target: Target, label: str, size_bytes: int) -> Footprint:
+    """Add one allocation that lives as long as the run, in a segment of its own."""
+    reserved_bytes = size_bytes
+    if target.device == "cuda":
+        (allocator := CachingAllocator()).allocate(size_bytes)
+        reserved_bytes = allocator.reserved_bytes
+    rest = {name: size for name, size in footprint.breakdown.items() if name != "weights"}
+    rest["fragmentation"] += reserved_bytes - size_bytes
+    return replace(
+        footprint,
+        peak_allocated_bytes=footprint.peak_allocated_bytes + size_bytes,
+        peak_reserved_bytes=footprint.peak_reserved_bytes + reserved_bytes,
+        breakdown={"weights": footprint.breakdown["weights"], label: size_bytes, **rest},
+        first_step_bytes=footprint.first_step_bytes + size_bytes,
+        step_bytes=footprint.step_bytes + size_bytes,
+        evaluation_bytes=footprint.evaluation_bytes and footprint.evaluation_bytes + size_bytes,
+    )
+
+
 class _Device:
     def __init__(self, allocator: CachingAllocator | None) -> None:
         self.allocator = allocator
@@ -60,11 +82,11 @@ class _Device:
         for end, (allocation, made) in enumerate(recording.events, 1):
             if made and allocation not in self._live:
                 self._live[allocation] = self.allocator.allocate(allocation.size) if self.allocator else None
-                self._live_bytes += allocation.size
+                self._live_bytes += round_up(allocation.size, CPU_ALIGNMENT)
                 if self._allocated_bytes() > peak_bytes:
                     peak_bytes, peak_end = self._allocated_bytes(), end
             elif not made and allocation in self._live:
-                self._live_bytes -= allocation.size
+                self._live_bytes -= round_up(allocation.size, CPU_ALIGNMENT)
                 if (block := self._live.pop(allocation)) and self.allocator:
                     self.allocator.free(block)
         for allocation, made in recording.events[:peak_end]:

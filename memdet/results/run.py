@@ -34,10 +34,15 @@ def describe_run(folder: Path, model: Any, classes: Sequence[str], config: Mappi
         "family": model.family if own else FOREIGN_FAMILY,
         "arguments": model.arguments if own else {},
         "classes": list(classes),
-        **{name: config[name] for name in CONFIG_SECTIONS if name in config},
+        **recorded_sections(config),
     }
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / CONFIG_FILE, yaml.safe_dump(_plain(description), sort_keys=False, allow_unicode=True))
+
+
+def recorded_sections(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config's sections as config.yaml holds them."""
+    return {name: _plain(config[name]) for name in CONFIG_SECTIONS if name in config}
 
 
 def save_weights(path: Path, state_dict: Mapping[str, Tensor]) -> None:
@@ -75,12 +80,12 @@ class Run:
         if not path.exists():
             raise InputError(f"{path}: there is no such run folder or weights file.")
         if path.is_dir():
-            return cls(path, _read_description(path), _choose_weights(path, weights))
+            return cls(path, read_description(path), _choose_weights(path, weights))
         if path.suffix != ".safetensors":
             raise InputError(f"{path} is neither a run folder nor a .safetensors file in one.")
         if weights is not None and path.name != WEIGHTS_FILES.get(weights):
             raise InputError(f"{path} already names the weights. To take the {weights} ones, give the run's folder.")
-        return cls(path.parent, _read_description(path.parent), path)
+        return cls(path.parent, read_description(path.parent), path)
 
     @property
     def classes(self) -> list[str]:
@@ -132,7 +137,8 @@ def describe_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) 
     return "; ".join(f"{len(names)} tensors {kind}, such as '{names[0]}'" for kind, names in kinds.items() if names)
 
 
-def _read_description(folder: Path) -> dict[str, Any]:
+def read_description(folder: Path, foreign: bool = False) -> dict[str, Any]:
+    """Read config.yaml. With `foreign`, also that of a run whose model cannot be rebuilt from it."""
     path = folder / CONFIG_FILE
     if not path.is_file():
         inner = sorted(found.parent for found in folder.glob(f"*/{CONFIG_FILE}"))
@@ -142,11 +148,11 @@ def _read_description(folder: Path) -> dict[str, Any]:
         config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise InputError(f"{path} is damaged, or is not plain data: {' '.join(str(error).split())}") from error
-    _check_description(path, config)
+    _check_description(path, config, foreign)
     return config
 
 
-def _check_description(path: Path, config: Any) -> None:
+def _check_description(path: Path, config: Any, foreign: bool) -> None:
     version = config.get("format_version") if isinstance(config, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path} has no format_version, so `memdet train` did not write it, or it is damaged.")
@@ -154,7 +160,7 @@ def _check_description(path: Path, config: Any) -> None:
         raise InputError(
             f"{path} has format {version}, and memdet {__version__} reads up to {FORMAT_VERSION}. Upgrade memdet."
         )
-    if config.get("family") == FOREIGN_FAMILY:
+    if config.get("family") == FOREIGN_FAMILY and not foreign:
         raise InputError(
             f"{path.parent} was trained from a detectron2 config, and only that config's code can rebuild its model. "
             f"If you trust it: memdet train --config-file FILE --eval-only --weights {path.parent}"

@@ -1,0 +1,85 @@
+"""Putting a model on its device, ready to train: kernels, memory settings, the optimizer and the average."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from memdet.engine.averaging import Average
+from memdet.engine.fitting import fit
+from memdet.engine.hardware import target_of_device
+from memdet.engine.job import Job
+from memdet.engine.journal import Journal
+from memdet.engine.optimizer import build_optimizer, resident_tensors
+from memdet.engine.recovery import Recovery
+from memdet.engine.sharding import WHOLE, Shard
+from memdet.engine.step import Learner
+from memdet.engine.trainee import Trainee
+from memdet.execution import Target
+from memdet.memory.limit import MemoryMeter
+from memdet.models.protocol import Trainable
+
+
+def equip(job: Job, model: Trainable, journal: Journal) -> Trainee:
+    """Each rank fits its own card. What would change the updates, the ranks agree on."""
+    team, settings = job.team, job.settings
+    target = agreed_target(job, model, journal)
+    fitted = fit(job, model, target, journal.folder, team.size)
+    for note in fitted.notes:
+        journal.say_own(note)
+    journal.hear_ranks()
+    memory = fitted.memory
+    if "8bit" in team.gather(memory.optimizer_state):
+        memory = replace(memory, optimizer_state="8bit")
+    shard = Shard(team.rank, team.size) if settings.shard_optimizer else WHOLE
+    optimizer = build_optimizer(job.config.optimizer, model, memory.optimizer_state, shard)
+    average = None if settings.ema_decay is None else Average(model, settings.ema_decay, fitted.average_on_device)
+
+    def resident() -> Iterator[Tensor]:
+        yield from resident_tensors(model, optimizer)
+        yield from average.resident() if average else ()
+
+    learner = Learner.of(model, optimizer, target, settings.clip_grad_norm)
+    meter = MemoryMeter(model.device, fitted.limit_bytes, resident)
+    recovery = Recovery(learner, memory, meter, journal.say_own, average, is_exact=not job.caveats(model))
+    return Trainee(team, recovery, memory, shard, average)
+
+
+def agreed_target(job: Job, model: Trainable, journal: Journal) -> Target:
+    target = target_of_device(job.settings, model.device)
+    if "fp16" in job.team.gather(target.precision):  # one card lacks bf16, and all gradients need the same scale
+        target = replace(target, precision="fp16")
+    target = model.checked_target(target)
+    if target.attention == "chunked":
+        journal.say_own("The fused attention kernel failed its self-check, so attention runs in chunks, more slowly.")
+    return target
+
+
+def probe(job: Job, recovery: Recovery) -> None:
+    """Try the worst batch now, rather than meet it hours in. Its gradients are dropped by the first real step."""
+    samples = job.worst_samples(recovery.memory.micro_batch_size)
+    normalisers = recovery.learner.model.normalisers(samples)
+    recovery.accumulate(samples, normalisers, partial(job.describe, samples), worst_case=True)
+
+
+def describe_equipment(job: Job, trainee: Trainee) -> dict[str, str]:
+    memory, learner, ranks = trainee.recovery.memory, trainee.learner, job.team.size
+    device, parts, images = learner.model.device, len(learner.model.recomputable()), job.settings.total_batch_size
+    passes = math.ceil(images / ranks / memory.micro_batch_size)
+    uneven = " (some passes are smaller)" if images % (memory.micro_batch_size * ranks) else ""
+    unit = ("GPU" if device.type == "cuda" else "CPU") + ("s" if ranks > 1 else "")
+    sharded = f" in {ranks} shards" if trainee.shard.count > 1 else ""
+    rows = {
+        "total batch": f"{images} = micro-batch {memory.micro_batch_size} x accumulation {passes} x {ranks} {unit}"
+        + uneven,
+        "learning rate": f"{job.config.optimizer.lr:.3g}",
+        "precision": f"{learner.target.precision}, with {memory.optimizer_state} optimizer state{sharded}",
+        "checkpointing": {0: "none", parts: "full"}.get(memory.recomputed, f"{memory.recomputed} of {parts} parts"),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+    }
+    if average := trainee.average:
+        rows["averaging"] = f"decay {average.decay}, kept {'with the model' if average.on_device else 'on the host'}"
+    return rows

@@ -1,0 +1,102 @@
+"""All that changes while a run trains, and its way into and out of a checkpoint."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from memdet.engine.averaging import Average
+from memdet.engine.optimizer import trained_parameters
+from memdet.engine.optimizer_state import load_state, on_host
+from memdet.engine.recovery import Recovery
+from memdet.engine.sharding import Shard
+from memdet.engine.step import Learner
+from memdet.engine.team import Team
+from memdet.execution import MemorySettings
+
+Content = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """Every rank has one, with equal weights, and calls its methods in step with the others."""
+
+    team: Team
+    recovery: Recovery
+    planned: MemorySettings
+    shard: Shard
+    average: Average | None
+
+    @property
+    def learner(self) -> Learner:
+        return self.recovery.learner
+
+    def update(self) -> float:
+        """Add up the ranks' gradients and apply them. Return their norm."""
+        parameters = trained_parameters(self.learner.optimizer)
+        self.team.add_up(parameter.grad for parameter in parameters if parameter.grad is not None)
+        norm = self.learner.update()
+        if self.shard.count > 1:
+            for owner, share in enumerate(self.shard.shares(parameters)):
+                self.team.broadcast(share, owner)
+        if self.average:
+            self.average.update()
+        return norm
+
+    def snapshot(self) -> Content:
+        """Return a checkpoint's content, which is complete on the leader. It does not show how the run was split."""
+        learner, names = self.learner, self._names()
+        return {
+            "model": learner.model.state_dict(),
+            "optimizer": {names[p]: self._whole_state(p) for p in trained_parameters(learner.optimizer)},
+            "optimizer_state": self.planned.optimizer_state,
+            "scaler": learner.scaler.state_dict(),
+            "average": {names[p]: tensor for p, tensor in self.average.tensors.items()} if self.average else {},
+            "average_updates": self.average.updates if self.average else 0,
+            "memory": self.team.gather({"given": self._given(), "reached": asdict(self.recovery.memory)}),
+        }
+
+    def restore(self, content: Content) -> list[str]:
+        """Load all but the weights from the leader's `content`, a parameter at a time, and return notes."""
+        learner, team, names = self.learner, self.team, self._names()
+        small = team.from_leader(lambda: {k: v for k, v in content.items() if k not in ("optimizer", "average")})
+        parameters = trained_parameters(learner.optimizer)
+        owned = set(self.shard.owned(parameters))
+        for parameter in parameters:
+            state = team.from_leader(partial(_take, content, "optimizer", names[parameter]))
+            if state and parameter in owned:
+                load_state(learner.optimizer, parameter, state)
+        if self.average and small["average_updates"]:
+            self.average.updates = small["average_updates"]
+            for parameter, tensor in self.average.tensors.items():
+                tensor.copy_(team.from_leader(partial(_take, content, "average", names[parameter])))
+        if small["scaler"]:
+            learner.scaler.load_state_dict(small["scaler"])
+        if len(small["memory"]) == team.size:
+            self._restore_memory(**small["memory"][team.rank])
+        before, now = small["optimizer_state"], self.planned.optimizer_state
+        return [f"The optimizer's state is converted from {before} to {now}."] if before != now else []
+
+    def _restore_memory(self, given: Content, reached: Content) -> None:
+        """Go on as lean as recovery had made the run, for the same order of sums. A card gets a new chance instead."""
+        if given == self._given() and self.learner.target.device == "cpu":
+            self.recovery.memory = replace(self.planned, **reached)
+
+    def _given(self) -> Content:
+        return asdict(self.planned) | {"limit_bytes": self.recovery.meter.limit_bytes}
+
+    def _whole_state(self, parameter: Tensor) -> Content:
+        state = self.learner.optimizer.state.get(parameter, {})
+        if self.shard.count == 1:
+            return state
+        return {key: value for part in self.team.collect(on_host(state)) for key, value in part.items()}
+
+    def _names(self) -> dict[Tensor, str]:
+        """Prefer the names of the weights file, which do not change with a library's modules."""
+        model = self.learner.model
+        return {tensor: name for name, tensor in [*model.named_parameters(), *model.state_dict(keep_vars=True).items()]}
+
+
+def _take(content: Content, section: str, name: str) -> Any:
+    return content[section].pop(name, None)  # so that the host's copy is freed as the loading goes
