@@ -13,6 +13,7 @@ from PIL import Image
 from memdet.data.images import as_rgb, read_image
 from memdet.errors import ConfigError, DataError, InputError, MemdetError, WeightsError
 from memdet.execution import Execution
+from memdet.models.coco import COCO_CLASSES
 from memdet.models.protocol import DetectionModel
 from memdet.results.hardware import choose_device, target_for
 from memdet.results.image_files import image_files
@@ -96,22 +97,25 @@ class Detector:
 
 def _published(name: str, weights: str | None) -> tuple[DetectionModel, list[str]] | None:
     """Return a preset's model with its COCO weights, and the classes; None if no preset has this name."""
-    # Presets are configs, which sit above this package.
+    # Presets are configs, which nothing else in this package needs.
+    from memdet.config.lazy import instantiate
     from memdet.config.presets import load_preset, split_preset
-    from memdet.engine.pretrained import coco_detector
     from memdet.models.sources import UnreachableError
 
     try:
         split_preset(name)
     except ConfigError:
         return None
-    if weights in WEIGHTS_FILES or not load_preset(name).model.coco_weights:
+    config = load_preset(name).model
+    if weights in WEIGHTS_FILES or not config.coco_weights:
         lacking = f"{weights} weights" if weights in WEIGHTS_FILES else "published COCO weights"
         raise WeightsError(f"The preset {name} has no {lacking}. Give a run's folder, such as {Path('output', name)}.")
+    model: DetectionModel = instantiate(config)
     try:
-        return coco_detector(name, weights) if weights else coco_detector(name)
+        model.load_pretrained(weights or "coco", COCO_CLASSES, may_reset=False)
     except UnreachableError as error:  # its advice is for training
         raise WeightsError(f"{error.__cause__} Use --weights PATH for a copy on this machine.") from error
+    return model, list(COCO_CLASSES)
 
 
 def _pixels(image: Any) -> NDArray[np.uint8]:

@@ -41,6 +41,7 @@ class OutputFolder:
         self._files = ExitStack()
         self._numbers = itertools.count(1)
         self._drawn_names: set[str] = set()
+        self._has_results = False
 
     def __enter__(self) -> "OutputFolder":
         categories = json.dumps([{"id": index, "name": name} for index, name in enumerate(self._classes)])
@@ -57,13 +58,14 @@ class OutputFolder:
 
     def __exit__(self, *error: Any) -> None:
         with self._explaining():
-            if isinstance(error[1], KeyboardInterrupt):
+            if isinstance(error[1], KeyboardInterrupt) and self._has_results:
                 self._files.close()  # what was predicted before Ctrl+C is kept
             else:
                 self._files.__exit__(*error)
 
     def add(self, result: Result, image_id: int | str | None = None) -> None:
         """Write one result. Without an `image_id`, images are numbered from 1."""
+        self._has_results = True
         with self._explaining():
             if result.error is not None:
                 self._add_prediction(result.to_json())

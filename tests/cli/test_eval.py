@@ -8,7 +8,8 @@ from saved_runs import saved_run
 import memdet
 from memdet.cli import main
 
-FEW = {"model.max_detections": 30}
+# A high rate, so that two steps change the scores.
+OVERRIDES = {"optimizer.lr": 0.02, "train.eval_period": 2, "dataloader.dataset.val_fraction": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,7 @@ def trained(tmp_path_factory):
     """A run on data with no validation split, evaluated after steps 2 and 4."""
     folder = tmp_path_factory.mktemp("trained")
     data = tiny.scenes(folder / "data", train=10, val=0)
-    memdet.train(**tiny.selection("vitdet", data, folder / "run", FEW | {"train.eval_period": 2}))
+    memdet.train(**tiny.selection("vitdet", data, folder / "run", OVERRIDES))
     return folder
 
 
@@ -39,7 +40,7 @@ def test_eval_reproduces_the_logged_scores_of_the_best_and_the_final_weights(tra
 
     scores, remarks = evaluate(capsys, trained / "run")
     assert scores == logged[best_step // 2 - 1]
-    assert f"model_best.safetensors (step {best_step}) on 2 val images" in remarks
+    assert f"model_best.safetensors (step {best_step}) on 5 val images" in remarks
     assert evaluate(capsys, trained / "run", "--weights", "final")[0] == logged[1]
 
 

@@ -148,7 +148,7 @@ def published(tmp_path, monkeypatch):
     weights = saved_run(tmp_path / "published", "yolos", COCO_CLASSES, num_classes=80) / "model_final.safetensors"
     config = load_preset("yolos_tiny")
     config.model.update(tiny.model("yolos", num_classes=80, coco_weights=str(weights)).arguments)
-    monkeypatch.setattr("memdet.engine.pretrained.load_preset", lambda name: config)
+    monkeypatch.setattr("memdet.config.presets.load_preset", lambda name: config)
     return config, weights
 
 

@@ -1,11 +1,11 @@
-import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import detectron2_source
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from saved_runs import CLASSES, photo, saved_run
 
 from memdet.errors import InputError, MemdetError
@@ -21,23 +21,12 @@ def exported(folder, kind, format, output, **changes):
     return detector, export(detector, format, folder / output, photo(folder / "check.png"))
 
 
-def run_as_documented(path, image):
-    """Use an ONNX file with nothing but its metadata."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path)
-    metadata = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
-    rule = metadata["preprocessing"]
-    width, height = rule["width"], rule["height"]
-    if rule["resize"] == "fit":
-        scale = min(width / image.width, height / image.height, rule["longest_side"] / max(image.size))
-        width, height = int(image.width * scale + 0.5), int(image.height * scale + 0.5)
-    canvas = Image.new("RGB", (rule["width"], rule["height"]), "magenta")  # the padding's colour must not matter
-    canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR))
-    inputs = {"image": np.asarray(canvas).transpose(2, 0, 1)[None], "size": np.array([height, width], np.int64)}
-    boxes, scores, classes, *masks = session.run(None, {item.name: inputs[item.name] for item in session.get_inputs()})
-    labels = [metadata["classes"][index] for index in classes]
-    return boxes * ([image.width / width, image.height / height] * 2), scores, labels, masks
+def documented_detect():
+    """The function of docs/export.md, which uses an ONNX file with nothing but its metadata."""
+    page = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
+    names = {}
+    exec(next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def detect" in block), names)
+    return names["detect"]
 
 
 @pytest.mark.parametrize(
@@ -52,17 +41,17 @@ def run_as_documented(path, image):
 )
 def test_onnx_gives_the_models_detections_on_another_image(tmp_path, kind, changes, size):
     pytest.importorskip("onnxruntime")
-    detector, _ = exported(tmp_path, kind, "onnx", "model.onnx", **changes)
+    detector = Detector.load(saved_run(tmp_path / "run", kind, **changes), device="cpu")
     image = photo(None, *size, seed=1)
-    expected = detector(image, threshold=0.05).detections[:8]
+    *expected, next_best = detector(image, threshold=0).detections[:9]
+    detector.threshold = (expected[-1].score + next_best.score) / 2
+    export(detector, "onnx", tmp_path / "model.onnx", photo(tmp_path / "check.png"))
 
-    boxes, scores, labels, masks = run_as_documented(tmp_path / "model.onnx", image)
+    labels, scores, boxes = zip(*documented_detect()(tmp_path / "model.onnx", image), strict=True)
 
-    has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
-    np.testing.assert_allclose(boxes[has_area][:8], [item.box for item in expected], atol=0.01)
-    np.testing.assert_allclose(scores[has_area][:8], [item.score for item in expected], atol=1e-5)
-    assert np.array(labels)[has_area][:8].tolist() == [item.label for item in expected]
-    assert [mask.shape for mask in masks] == [(len(boxes), 28, 28)] * detector.model.predicts_masks
+    assert list(labels) == [item.label for item in expected]
+    np.testing.assert_allclose(scores, [item.score for item in expected], atol=1e-5)
+    np.testing.assert_allclose(boxes, [item.box for item in expected], atol=0.01)
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
 
 
@@ -100,8 +89,6 @@ def test_without_its_main_branch_a_detectron2_export_says_what_was_not_checked(t
 
 
 def export_for_detectron2_main(folder, cases, classes):
-    from pathlib import Path
-
     from detectron2.config import LazyConfig, instantiate
     from detectron2.data import DatasetCatalog, MetadataCatalog
 
