@@ -2,7 +2,7 @@
 
     python benchmarks/data.py [load] [growth] [workers] [augment]
 
-`augment` needs an installed detectron2, and the `bottles` dataset in MEMDET_TEST_DATA. The rest make their own data.
+`augment` needs detectron2 and shapely, and the `bottles` dataset in MEMDET_TEST_DATA. The rest make their own data.
 """
 
 import argparse

@@ -2,15 +2,19 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 from scipy.ndimage import binary_dilation
+from torch.nn.functional import interpolate
 
 from memdet.data.transforms import ScaleJitter, ShortSideJitter
 from memdet.data.views import View, render
 from memdet.errors import ConfigError
+from memdet.results.prediction import to_original_pixels
+from memdet.structures import Detections
 
 AUGMENTATIONS = [
     ScaleJitter(128, 0.4, vertical_flip=True),
@@ -118,6 +122,18 @@ def test_what_a_crop_leaves_decides_which_objects_stay(record):
     assert render(record, view, masks=False, boxes_from_masks=True).classes.tolist() == [1, 2]
     assert render(record, view, masks=False, min_visible=0.2).classes.tolist() == [2]
     assert render(record, View((580, 380, 600, 400), 8, 8), masks=True).to_sample().boxes.shape == (0, 4)
+
+
+@pytest.mark.parametrize("size", [(224, 352), (500, 700)])
+def test_labels_at_the_models_size_come_back_through_prediction_onto_the_labels(record, size):
+    sample = render(record, View((0, 0, 600, 400), *size), masks=True, boxes_from_masks=True).to_sample()
+    cells = [interpolate(torch.tensor(crop.pixels.copy())[None, None].float(), 112) for crop in sample.masks[:2]]
+    detections = Detections(sample.boxes[:2], torch.ones(2), sample.classes[:2], torch.cat(cells)[:, 0])
+    prediction = to_original_pixels(detections, size, (400, 600))
+    red, green = record["annotations"][:2]
+    truth = [*coco_mask.frPyObjects(red["segmentation"], 400, 600), green["segmentation"]]
+    assert np.abs(prediction.boxes - [red["bbox"], green["bbox"]]).max() <= 4  # a sharp tip fills no pixel
+    assert coco_mask.iou(list(prediction.masks), truth, [0, 0]).diagonal().min() > 0.96
 
 
 def test_augmentations_pickle_and_refuse_impossible_values():

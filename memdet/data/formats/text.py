@@ -131,6 +131,8 @@ def read_xml(path: str, collector: Collector) -> Element:
     except ParseError as error:
         cause = str(error).partition(": line")[0]
         raise unreadable(f"this is not valid XML: {cause}.", error.position[0]) from None
+    finally:
+        builder.expat = None  # a cycle would keep every file's tree, as the garbage collector is paused
 
 
 def read_yaml(path: str, collector: Collector) -> Any:
