@@ -37,7 +37,8 @@ class Detector:
         self.run = run
         self.summary: Summary | None = read_summaries(run.folder).get(run.choice or "") if run else None
         self.threshold = self.summary.threshold if self.summary else DEFAULT_THRESHOLD
-        self.execution = Execution(model.checked_target(target_for(place, run.setting("train", "amp") if run else {})))
+        amp, trained_on = (run.setting("train", "amp"), run.config.get("trained_on")) if run else ({}, None)
+        self.execution = Execution(model.checked_target(target_for(place, amp, trained_on)))
 
     @classmethod
     def load(cls, run: str | os.PathLike[str], *, weights: str | None = None, device: str = "auto") -> "Detector":

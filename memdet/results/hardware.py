@@ -24,12 +24,14 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def target_for(device: torch.device, amp: Mapping[str, Any]) -> Target:
-    """On a GPU, take the precision that the run's `train.amp` gives there, so that scores come out as in training."""
+def target_for(device: torch.device, amp: Mapping[str, Any], trained_on: str | None = None) -> Target:
+    """Take the precision that a run's `train.amp` gives on this device, so that scores come out as in training."""
+    enabled, dtype = amp.get("enabled"), amp.get("dtype", "auto")
     if device.type == "cpu":
-        return Target()  # half precision is up to a hundred times slower here
+        # Half precision can be a hundred times slower here, so what was chosen for a GPU does not carry over.
+        half = trained_on == "cpu" and (enabled is True or (enabled is not False and dtype != "auto"))
+        return Target(precision="fp32" if not half else "fp16" if dtype == "fp16" else "bf16")
     capability = torch.cuda.get_device_capability(device)
-    if amp.get("enabled") is False:
+    if enabled is False:
         return Target("cuda", capability)
-    use_bf16 = capability >= NATIVE_BF16 and amp.get("dtype") != "fp16"
-    return Target("cuda", capability, precision="bf16" if use_bf16 else "fp16")
+    return Target("cuda", capability, precision="bf16" if capability >= NATIVE_BF16 and dtype != "fp16" else "fp16")

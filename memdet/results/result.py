@@ -29,7 +29,7 @@ class Detection:
         if self.mask is None:
             return None
         pixels = np.zeros(self.mask["size"], np.bool_)
-        if crop := segmentation_to_crop(self.mask, *pixels.shape):
+        if crop := segmentation_to_crop(self.mask, *self.mask["size"]):
             left, top, right, bottom = crop_box(crop)
             pixels[top:bottom, left:right] = crop.pixels
         return pixels

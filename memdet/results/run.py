@@ -10,7 +10,7 @@ import torch
 import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from memdet import __version__
 from memdet.errors import InputError, MemdetError, WeightsError
@@ -25,15 +25,16 @@ CONFIG_SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 FOREIGN_FAMILY = "detectron2"
 
 
-def describe_run(folder: Path, model: Any, classes: Sequence[str], config: Mapping[str, Any]) -> None:
+def describe_run(folder: Path, model: nn.Module, classes: Sequence[str], config: Mapping[str, Any]) -> None:
     """Write the run's config.yaml. A model that is not one of memdet's own is recorded as detectron2's."""
-    own = isinstance(model, DetectionModel)
+    own = model if isinstance(model, DetectionModel) else None
     description = {
         "format_version": FORMAT_VERSION,
         "memdet_version": __version__,
-        "family": model.family if own else FOREIGN_FAMILY,
-        "arguments": model.arguments if own else {},
+        "family": own.family if own else FOREIGN_FAMILY,
+        "arguments": own.arguments if own else {},
         "classes": list(classes),
+        "trained_on": next(model.parameters()).device.type,
         **recorded_sections(config),
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -3,13 +3,14 @@ import shutil
 
 import pytest
 import tiny
-from saved_runs import saved_run
+from saved_runs import CLASSES, photo, saved_run
 
 import memdet
 from memdet.cli import main
 
 # A high rate, so that two steps change the scores.
 OVERRIDES = {"optimizer.lr": 0.02, "train.eval_period": 2, "dataloader.dataset.val_fraction": 0.5}
+OVERRIDES["model.score_threshold"] = 0.0
 
 
 @pytest.fixture(scope="module")
@@ -52,21 +53,24 @@ def test_the_runs_own_data_is_recognised_in_a_new_place_and_other_data_is_scored
     assert "on 5 train images" in evaluate(capsys, trained / "run", "--data", other)[1]
 
 
-def test_classes_are_joined_by_name(trained, tmp_path, capsys):
-    expected, _ = evaluate(capsys, trained / "run", "--data", tiny.scenes(tmp_path / "data", train=1, val=6))
-    for path in (tmp_path / "data").rglob("*.json"):
-        labels = json.loads(path.read_text(encoding="utf-8"))
-        for item in labels["categories"]:
-            item.update(id=100 - item["id"], name=item["name"].replace("disc", "plate"))
-        for item in labels["annotations"]:
-            item["category_id"] = 100 - item["category_id"]
-        path.write_text(json.dumps(labels), encoding="utf-8")
+def test_classes_are_joined_by_name(tmp_path, capsys):
+    run, image = saved_run(tmp_path / "run"), photo(tmp_path / "a.png")
+    best = memdet.Detector.load(run)(image, threshold=0).detections[0]
+    x0, y0, x1, y1 = best.box
+    names = ["plate", *sorted(CLASSES, key=lambda name: name == best.label)]  # no index is the model's
+    labels = {
+        "images": [{"id": 1, "file_name": "a.png", "height": 150, "width": 200}],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(names)],
+        "annotations": [
+            {"id": number, "image_id": 1, "category_id": number, "bbox": [x0, y0, x1 - x0, y1 - y0]}
+            for number in (0, 3)
+        ],
+    }
+    (tmp_path / "labels.json").write_text(json.dumps(labels), encoding="utf-8")
 
-    scores, remarks = evaluate(capsys, trained / "run", "--data", tmp_path / "data")
+    scores, remarks = evaluate(capsys, run, "--data", tmp_path / "labels.json")
 
-    kept = ("bbox/AP-star", "bbox/AP-triangle")
-    assert sum(expected[name] for name in kept) > 0
-    assert [scores[name] for name in (*kept, "bbox/AP-disc")] == [*(expected[name] for name in kept), None]
+    assert {name: scores[f"bbox/AP-{name}"] for name in CLASSES} == dict.fromkeys(CLASSES) | {best.label: 100}
     assert "not scored: plate" in remarks
 
 

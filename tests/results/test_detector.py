@@ -136,6 +136,19 @@ def test_a_gpu_predicts_in_the_precision_of_training_if_it_has_it(monkeypatch, c
     assert target_for(torch.device("cuda"), amp).precision == precision
 
 
+@pytest.mark.parametrize(
+    ("amp", "trained_on", "precision"),
+    [
+        ({"enabled": "auto", "dtype": "auto"}, "cpu", "fp32"),
+        ({"enabled": True, "dtype": "auto"}, "cpu", "bf16"),
+        ({"enabled": "auto", "dtype": "fp16"}, "cpu", "fp16"),
+        ({"enabled": True, "dtype": "bf16"}, "cuda", "fp32"),
+    ],
+)
+def test_a_cpu_predicts_in_half_precision_only_if_a_cpu_trained_in_it(amp, trained_on, precision):
+    assert target_for(torch.device("cpu"), amp, trained_on).precision == precision
+
+
 @pytest.mark.parametrize("device", ["gpu", "cuda:99"])
 def test_a_device_that_is_not_there_is_refused(tmp_path, device):
     with pytest.raises(InputError, match=device):

@@ -12,13 +12,13 @@ import jinja2
 import yaml
 
 from memdet import __version__
+from memdet.memory.limit import GIB, format_size
 from memdet.results.report.charts import INK, MUTED, PALETTE, Chart, Line, line_chart
 from memdet.results.report.history import History
 from memdet.results.report.pictures import embedded, sample_paths
 from memdet.results.run import CONFIG_FILE
 
 PLAN_FILE = "plan.json"
-GIB = 2**30
 SLOW_DATA_SHARE = 0.15  # above this share of a step, more workers are worth suggesting
 AP_CURVES = {"bbox/AP": "box AP", "bbox/AP50": "box AP50", "segm/AP": "mask AP", "segm/AP50": "mask AP50"}
 MEMORY_KINDS = (  # label, its name in metrics.json, its name in plan.json
@@ -65,7 +65,7 @@ def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent, encoding="utf-8")
     environment = jinja2.Environment(loader=loader, autoescape=True)
     environment.filters["score"] = lambda value: "–" if value is None else f"{value:.1f}"
-    environment.filters["gib"] = lambda value: f"{value / GIB:.2f} GiB" if value else "–"
+    environment.filters["size"] = lambda value: format_size(value) if value else "–"
     environment.filters["count"] = "{:,}".format
     return environment.get_template("page.html")
 

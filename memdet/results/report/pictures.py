@@ -23,7 +23,7 @@ PREDICTIONS_FOLDER, SAMPLES_FOLDER = "predictions", "samples"
 PANEL_LIMITS, SAMPLE_LIMITS, EXAMPLE_SIDE = (512, 640), (448, 448), 1536  # limits are a height and a width
 GAP, HEADING_HEIGHT, TEXT_SIZE = 12, 28, 14
 MOST_CAPTIONS = 12  # in a fuller image only the mistakes are named, and with more mistakes they are only framed
-MISTAKE_COLOUR, HEADING_COLOUR = (220, 20, 20), (255, 255, 255)
+MISTAKE_COLOUR, HEADING_COLOUR = (0, 0, 0), (255, 255, 255)  # no class is drawn in black
 JPEG_QUALITY = 85
 
 
@@ -106,7 +106,7 @@ def _panel(
     plain_labels = [label if is_named else "" for label, is_named in zip(labels, named, strict=True)]
     picture = draw_objects(image, boxes, plain_labels, class_ids, masks)
     for box in boxes[wrong]:
-        ImageDraw.Draw(picture).rectangle((box + np.array([-1, -1, 1, 1])).tolist(), outline="white", width=5)
+        ImageDraw.Draw(picture).rectangle((box + np.array([-2, -2, 2, 2])).tolist(), outline="white", width=7)
         ImageDraw.Draw(picture).rectangle(box.tolist(), outline=MISTAKE_COLOUR, width=3)
     if wrong.sum() <= MOST_CAPTIONS:
         for index in np.flatnonzero(wrong).tolist():
