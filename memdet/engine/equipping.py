@@ -1,9 +1,12 @@
 """Putting a model on its device, ready to train: kernels, memory settings, the optimizer and the average."""
 
+import json
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,13 +17,16 @@ from memdet.engine.hardware import target_of_device
 from memdet.engine.job import Job
 from memdet.engine.journal import Journal
 from memdet.engine.optimizer import build_optimizer, resident_tensors
+from memdet.engine.planner import Plan
 from memdet.engine.recovery import Recovery
 from memdet.engine.sharding import WHOLE, Shard
 from memdet.engine.step import Learner
 from memdet.engine.trainee import Trainee
 from memdet.execution import Target
+from memdet.files import write_text
 from memdet.memory.limit import MemoryMeter
 from memdet.models.protocol import Trainable
+from memdet.results.report.page import PLAN_FILE
 
 
 def equip(job: Job, model: Trainable, journal: Journal) -> Trainee:
@@ -31,6 +37,8 @@ def equip(job: Job, model: Trainable, journal: Journal) -> Trainee:
     for note in fitted.notes:
         journal.say_own(note)
     journal.hear_ranks()
+    if journal.folder:
+        _record_plan(journal.folder / PLAN_FILE, fitted.plan)
     memory = fitted.memory
     if "8bit" in team.gather(memory.optimizer_state):
         memory = replace(memory, optimizer_state="8bit")
@@ -46,6 +54,13 @@ def equip(job: Job, model: Trainable, journal: Journal) -> Trainee:
     meter = MemoryMeter(model.device, fitted.limit_bytes, resident)
     recovery = Recovery(learner, memory, meter, journal.say_own, average, is_exact=not job.caveats(model))
     return Trainee(team, recovery, memory, shard, average)
+
+
+def _record_plan(path: Path, plan: Plan | None) -> None:
+    with suppress(OSError):  # only the report reads it
+        path.unlink(missing_ok=True)
+        if plan:
+            write_text(path, json.dumps(asdict(plan), indent=2))
 
 
 def agreed_target(job: Job, model: Trainable, journal: Journal) -> Target:

@@ -6,7 +6,6 @@ from memdet.engine.equipping import agreed_target
 from memdet.engine.fitting import fit
 from memdet.engine.job import Job, Validation
 from memdet.engine.journal import Journal
-from memdet.engine.recovery import RECIPE_LEVERS
 from memdet.errors import DoesNotFitError
 from memdet.execution import Execution, Target
 from memdet.memory.limit import MemoryMeter, is_out_of_memory
@@ -35,5 +34,5 @@ def validate_alone(job: Job, model: Trainable, journal: Journal) -> dict[str, fl
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise DoesNotFitError(f"Out of memory {error}\nLower model.max_detections, {RECIPE_LEVERS}.") from None
+        raise DoesNotFitError(f"Out of memory {error}\n{model.evaluation_levers}.") from None
     return job.team.from_leader(lambda: validation.scores)

@@ -27,6 +27,7 @@ class Fit:
     limit_bytes: int | None = None  # for the meter
     notes: list[str] = field(default_factory=list)
     average_on_device: bool = False
+    plan: Plan | None = None  # None where there was nothing to plan for
 
 
 def fit(
@@ -44,7 +45,7 @@ def fit(
 
     budget, notes = _budget(settings, named, present)
     breakdown = resident_breakdown(model, memory.optimizer_state, world_size if settings.shard_optimizer else 1)
-    average_on_device = settings.ema_device != "cpu"
+    plan = None
     if budget is None or (present is None and _all_set(freedom)):
         notes += enlargement_notes(job, model)
     else:
@@ -52,13 +53,12 @@ def fit(
         costs = Costs(job, target_for(settings, borrowed.capability) if borrowed else target, world_size)
         plan = _plan(costs, freedom, budget, world_size)
         memory, breakdown = plan.memory, costs.footprint(plan.memory).breakdown
-        average_on_device = plan.average_on_device
         notes += [*plan.notes, *enlargement_notes(job, model, (costs, memory))]
     if folder is not None:
         check_disk(disk_bytes(job, breakdown, world_size), folder)
     held_bytes = 0 if present else breakdown["weights"]
     notes += ram_warnings(host_ram_bytes(job, breakdown, target.device, world_size), held_bytes)
-    return Fit(memory, limit_bytes, notes, average_on_device)
+    return Fit(memory, limit_bytes, notes, plan.average_on_device if plan else settings.ema_device != "cpu", plan)
 
 
 def pick_preset(gpu: str, device: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ import torch
 from omegaconf import DictConfig
 
 from memdet.config.settings import Settings
+from memdet.engine.checkpoints import Checkpoint
 from memdet.engine.team import Team
 from memdet.execution import Execution
 from memdet.models.protocol import Trainable
@@ -79,6 +80,10 @@ class Job(ABC):
     @abstractmethod
     def describe(self, samples: list[Any]) -> str:
         """Name the image that costs most among these."""
+
+    def inherited_checkpoint(self, folder: Path) -> Checkpoint | None:
+        """Return what another program left to resume from, for a run's folder that has no checkpoint."""
+        return None
 
     def caveats(self, model: Trainable) -> list[str]:
         """Say where splitting a step or resuming changes the result, as it does not for memdet's own models."""

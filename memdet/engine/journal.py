@@ -58,6 +58,7 @@ class Journal:
         for task in dict.fromkeys(name.partition("/")[0] for name in scores):
             own = {name.partition("/")[2]: score for name, score in scores.items() if name.startswith(f"{task}/")}
             shown = [name for name in own if name in HEADLINE_SCORES or (per_class and name.startswith("AP-"))]
+            shown = shown or [name for name in own if "-" not in name]  # a detectron2 evaluator's, such as mIoU
             rows[task] = "  ".join(f"{name} {'-' if own[name] is None else f'{own[name]:.1f}'}" for name in shown)
         if rows:
             self.say_table(rows)

@@ -40,9 +40,7 @@ class Machines:
             if not isinstance(count, int) or count < 1:
                 raise ConfigError(f"{flag} is {count!r}, but takes a whole number of at least 1.")
         if self.machine_rank not in range(self.num_machines):
-            raise ConfigError(
-                f"--machine-rank is {self.machine_rank!r}, but counts from 0 to --num-machines less one."
-            )
+            raise ConfigError(f"--machine-rank is {self.machine_rank!r}, but counts from 0 to --num-machines less one.")
 
     def team_of(self, local_rank: int) -> Team:
         rank = self.machine_rank * self.num_gpus + local_rank

@@ -26,18 +26,18 @@ def resolve_selection(selection: Selection) -> Resolved:
     return replace(resolved, notes=[f"No --preset was given, so this is {preset}: {reason}.", *resolved.notes])
 
 
-def open_job(resolved: Resolved) -> Job:
+def open_job(resolved: Resolved, progress: bool = True) -> Job:
     """Read and check the data, and return the job, ready to train."""
     if resolved.foreign:
-        return open_foreign(resolved)
+        return open_foreign(resolved, progress)
     source = resolved.config.dataloader.dataset.source
     if source is None:
         note = "No --data was given, so this run uses the built-in generated scenes."
         source, resolved = "demo", replace(resolved, notes=[*resolved.notes, note])
-    return PresetJob(resolved, _prepare(source, resolved))
+    return PresetJob(resolved, _prepare(source, resolved, progress))
 
 
-def open_foreign(resolved: Resolved) -> "Detectron2Job":
+def open_foreign(resolved: Resolved, progress: bool = True) -> "Detectron2Job":
     try:
         from memdet.interop.job import Detectron2Job
     except Exception as error:
@@ -45,10 +45,10 @@ def open_foreign(resolved: Resolved) -> "Detectron2Job":
             raise ConfigError(f"{resolved.name}: `model` is not one of memdet's, and {cause}") from error
         raise
     source = resolved.config.dataloader.dataset.source
-    return Detectron2Job(resolved, None if source is None else _prepare(source, resolved))
+    return Detectron2Job(resolved, None if source is None else _prepare(source, resolved, progress))
 
 
-def _prepare(source: str, resolved: Resolved) -> PreparedData:
+def _prepare(source: str, resolved: Resolved, progress: bool) -> PreparedData:
     know_catalog_names()
     options = {str(key): value for key, value in resolved.config.dataloader.dataset.items() if key != "source"}
-    return prepare_data(source, **options, progress=True)
+    return prepare_data(source, **options, progress=progress)

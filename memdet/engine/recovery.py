@@ -16,7 +16,6 @@ from memdet.execution import MemorySettings
 from memdet.memory.limit import MemoryMeter, is_out_of_memory
 
 Result = TypeVar("Result")
-RECIPE_LEVERS = "lower train.image_size, raise train.freeze_blocks, or take a smaller preset"
 
 
 class Recovery:
@@ -57,7 +56,7 @@ class Recovery:
                 eight_bit = "" if self.memory.optimizer_state == "8bit" else "Set train.optimizer_state=8bit, "
                 raise DoesNotFitError(
                     f"Out of memory on {describe()}, even one image at a time with everything recomputed. {failure}\n"
-                    f"{eight_bit or 'Free some memory, '}{RECIPE_LEVERS}."
+                    f"{eight_bit or 'Free some memory, '}{self.learner.model.training_levers}."
                 )
             self.memory = leaner
         if self.memory != before:
@@ -82,7 +81,7 @@ class Recovery:
         result, failure = self._attempt(evaluation)
         hold_gradients(self.learner.optimizer)
         if result is None:
-            raise DoesNotFitError(f"Out of memory {failure}\nLower model.max_detections, {RECIPE_LEVERS}.")
+            raise DoesNotFitError(f"Out of memory {failure}\n{self.learner.model.evaluation_levers}.")
         return result
 
     def _evict_average(self) -> bool:

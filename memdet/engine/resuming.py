@@ -16,11 +16,11 @@ from memdet.models.protocol import Trainable
 from memdet.results.run import WEIGHTS_FILES, describe_differences, read_description, recorded_sections
 
 # What the weights, the optimizer's state or the position in the data depend on ...
-FIXED = re.compile(
-    r"model\..*|train\.(image_size|freeze_blocks)|dataloader\.train\.total_batch_size|optimizer\._target_"
+FIXED = re.compile(r"model\..*|dataloader\.train\.total_batch_size|optimizer\._target_")
+# ... except for these parts of a model, with which the weights keep their meaning.
+FREE = re.compile(
+    r"image_size|max_detections|(score|nms)_thresh|topk_per_image|drop_path|act_checkpoint|(coco|backbone)_weights"
 )
-# ... except for these parts of a model, which hold no weights.
-FREE = re.compile(r"max_detections|(score|nms)_thresh|topk_per_image|drop_path|act_checkpoint|(coco|backbone)_weights")
 
 
 def checkpoint_to_resume(folder: Path, job: Job) -> Checkpoint | None:
@@ -32,9 +32,9 @@ def checkpoint_to_resume(folder: Path, job: Job) -> Checkpoint | None:
                 f"{folder} has trained weights but no checkpoint, so it cannot be resumed. "
                 f"A new run can start from them: --weights {folder}"
             )
-        return None
+        return job.inherited_checkpoint(folder)
     progress = checkpoint.progress
-    notes = [*checkpoint.notes, *_config_changes(folder, job)]
+    notes = [*checkpoint.notes, *_config_changes(checkpoint, job)]
     if progress.steps > job.config.train.max_iter:
         raise ConfigError(
             f"{folder} has done {progress.steps} steps, and this command asks for {job.config.train.max_iter}. "
@@ -55,13 +55,17 @@ def load_model(model: Trainable, checkpoint: Checkpoint, averaged: bool = False)
     content = checkpoint.content
     weights = content.pop("model") | (content["average"] if averaged else {})
     if differences := describe_differences(model.state_dict(), weights):
-        raise WeightsError(f"{checkpoint.path} was not made for this model: {differences}.")
+        raise WeightsError(f"{checkpoint.path} was not made for this model: {differences}.\n{_way_out(checkpoint)}")
     model.load_state_dict(weights)
 
 
-def _config_changes(folder: Path, job: Job) -> list[str]:
+def _way_out(checkpoint: Checkpoint) -> str:
+    return f"For a new run from these weights, drop --resume and train.output_dir, and give --weights {checkpoint.path}"
+
+
+def _config_changes(checkpoint: Checkpoint, job: Job) -> list[str]:
+    folder, way_out = checkpoint.path.parent, _way_out(checkpoint)
     description = read_description(folder, foreign=True)
-    way_out = f"To start a new run from these weights, leave out --resume and give --weights {folder}"
     if description["classes"] != list(job.classes):
         classes = (", ".join(names) for names in (description["classes"], job.classes))
         raise ConfigError("{} learned the classes {}, and this data has {}. {}".format(folder, *classes, way_out))

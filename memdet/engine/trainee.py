@@ -70,7 +70,8 @@ class Trainee:
         if self.average and small["average_updates"]:
             self.average.updates = small["average_updates"]
             for parameter, tensor in self.average.tensors.items():
-                tensor.copy_(team.from_leader(partial(_take, content, "average", names[parameter])))
+                saved = team.from_leader(partial(_take, content, "average", names[parameter]))
+                tensor.copy_(tensor if saved is None else saved)  # it has none if it was frozen
         if small["scaler"]:
             learner.scaler.load_state_dict(small["scaler"])
         if len(small["memory"]) == team.size:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memdet.config.lazy import to_plain
-from memdet.config.selection import PathOrName, Resolved, Selection, resolve
+from memdet.config.selection import PathOrName, Selection
 from memdet.config.settings import Settings
 from memdet.engine.checkpoints import PROGRESS_FILE, Checkpoint, read_last_checkpoint, unwritable
 from memdet.engine.equipping import describe_equipment, equip, probe
@@ -22,16 +22,17 @@ from memdet.engine.journal import Journal
 from memdet.engine.launching import Machines, launch
 from memdet.engine.loop import Loop
 from memdet.engine.monitor import monitoring
-from memdet.engine.opening import open_job, resolve_selection
 from memdet.engine.progress import Progress
-from memdet.engine.resuming import checkpoint_to_resume, load_model
+from memdet.engine.resuming import checkpoint_to_resume
+from memdet.engine.starting import open_together, resolve_run, start_model
 from memdet.engine.stopping import StoppedError, deferring_signals
-from memdet.engine.stored_config import literal, stored_config
+from memdet.engine.stored_config import literal
 from memdet.engine.team import Team
+from memdet.engine.trainee import Trainee
 from memdet.errors import ConfigError
 from memdet.memory.cards import prefer_expandable_segments
 from memdet.models.protocol import Trainable
-from memdet.results.run import CONFIG_FILE, describe_run, read_description
+from memdet.results.run import CONFIG_FILE, describe_run
 
 
 @dataclass(frozen=True)
@@ -76,35 +77,23 @@ def train(
 
 
 def _train(selection: Selection, resume: bool, team: Team) -> Outcome:
-    resolved = _resolve(selection, resume, team)
+    resolved = resolve_run(selection, resume, team)
     settings = Settings.of(resolved.config)
     device = device_of_rank(settings.device, team)
     with ExitStack() as stack:
         folder = team.from_leader(lambda: stack.enter_context(claim_folder(settings.output_dir, resolved.name, resume)))
-        job, journal = _open(resolved, team), Journal(folder, team)
+        job, journal = open_together(resolved, team), Journal(folder, team)
         job.config.train.output_dir = literal(str(folder.resolve()))
         checkpoint = checkpoint_to_resume(folder, job) if resume and team.is_leader else None
         progress = team.from_leader(lambda: checkpoint.progress if checkpoint else Progress())
-        if progress.finished_at == progress.steps and progress.is_over(
-            job.config.train.max_iter, settings.early_stopping
-        ):
-            Journal(None, team).say(
-                f"The run in {folder} finished after step {progress.steps}, and is left as it is. To train on, raise "
-                f"{'train.early_stopping' if progress.steps < job.config.train.max_iter else 'train.max_iter'}."
-            )
+        if key := _finished_by(progress, job):
+            finished = f"The run in {folder} finished after step {progress.steps}, and is left as it is."
+            Journal(None, team).say(f"{finished} To train on, raise {key}.")
             return Outcome(folder, progress.scores)
         if resume and not progress.steps:
             journal.say(f"{folder} has no checkpoint to resume from, so the run starts afresh.")
 
-        trainee = equip(job, _start_model(job, checkpoint, journal, training=True).to(device), journal)
-        for note in trainee.restore(checkpoint.content if checkpoint else {}) if progress.steps else ():
-            journal.say(note)
-        source = f"{checkpoint.path}, after step {progress.steps}" if checkpoint else settings.init_checkpoint
-        journal.say_table(
-            {**job.summary(), "weights": source, **describe_equipment(job, trainee), "output": str(folder)}
-        )
-        if device.type == "cuda":
-            probe(job, trainee.recovery)
+        trainee = _get_ready(job, device, checkpoint, progress, journal)
         team.from_leader(partial(_begin_writing, job, trainee.learner.model, progress, journal, folder))
         with deferring_signals(speak=team.local_rank == 0) as stop, monitoring(job, progress, journal) as monitor:
             Loop(trainee, monitor, folder, stop).run()
@@ -114,74 +103,27 @@ def _train(selection: Selection, resume: bool, team: Team) -> Outcome:
     return Outcome(folder, progress.scores)
 
 
-def _evaluate(selection: Selection, resume: bool, team: Team) -> Outcome:
-    """A folder that holds a run is only read. Any other gets the log and the scores."""
-    resolved = _resolve(selection, resume, team)
-    settings = Settings.of(resolved.config)
-    device = device_of_rank(settings.device, team)
-    folder = team.from_leader(lambda: named_folder(settings.output_dir, resolved.name + ("" if resume else "-eval")))
-    checkpoint = read_last_checkpoint(folder) if resume and team.is_leader else None
-    steps = team.from_leader(lambda: checkpoint.progress.steps if checkpoint else 0)
-    if not steps and settings.init_checkpoint == "none":
-        raise ConfigError("--eval-only needs weights: give --weights, or train.init_checkpoint.")
-    with ExitStack() as stack:
-        is_free = team.is_leader and not holds_run(folder)
-        journal = Journal(stack.enter_context(locked(folder)) if is_free else None, team)
-        job = _open(resolved, team)
-        model = _start_model(job, checkpoint, journal, training=False).to(device)
-        journal.say_table(
-            {**job.summary(), "weights": str(checkpoint.path if checkpoint else settings.init_checkpoint)}
-        )
-        scores = validate_alone(job, model, journal)
-        journal.say_scores("Validation:", scores, per_class=True)
-        journal.record(max(steps - 1, 0), scores)
-    return Outcome(folder, scores)
+def _finished_by(progress: Progress, job: Job) -> str | None:
+    """Return the key that has ended the run, if it has its final weights and no step left to do."""
+    steps = job.config.train.max_iter
+    if progress.finished_at != progress.steps or not progress.is_over(steps, job.settings.early_stopping):
+        return None
+    return "train.early_stopping" if progress.steps < steps else "train.max_iter"
 
 
-def _resolve(selection: Selection, resume: bool, team: Team) -> Resolved:
-    """With no preset or config file, a resumed run goes on from its own config.yaml."""
-    output_dir = selection.changes().get("train.output_dir")
-    if resume and output_dir and not selection.preset and not selection.config_file:
-        folder = Path(str(output_dir)).expanduser()
-        description = team.from_leader(lambda: read_description(folder, foreign=True) if holds_run(folder) else None)
-        if description:
-            return resolve(selection, base=(folder.resolve().name, stored_config(folder, description)))
-    return resolve_selection(selection)
-
-
-def _open(resolved: Resolved, team: Team) -> Job:
-    job = open_job(resolved)
-    job.team, settings = team, job.settings
-    facts = {
-        "the classes": list(job.classes),
-        "the images or labels": job.data_fingerprints(),
-        "the recipe": (settings.total_batch_size, settings.max_iter, settings.seed, job.config.optimizer.lr),
-        "what is done when": (settings.eval_period, settings.checkpoint_period, settings.log_period),
-        "how the run is kept": (settings.shard_optimizer, settings.ema_decay, settings.early_stopping),
-    }
-    ranks = team.gather(facts)
-    for rank, theirs in enumerate(ranks):
-        if differing := [name for name in facts if theirs[name] != ranks[0][name]]:
-            raise ConfigError(
-                f"Ranks 0 and {rank} differ in {differing[0]}. Give each machine the same command and data."
-            )
-    return job
-
-
-def _start_model(job: Job, checkpoint: Checkpoint | None, journal: Journal, training: bool) -> Trainable:
-    """The leader reads the weights, and gives them to the others."""
-    torch.manual_seed(job.settings.seed)
-    model = job.build_model()
-    notes = []
-    if checkpoint:
-        load_model(model, checkpoint, averaged=not training and job.settings.ema_decay is not None)
-        notes = checkpoint.notes
-    elif job.team.is_leader:
-        notes = job.load_weights(model, fine_tuning=training)
-    job.team.broadcast([*model.parameters(), *model.buffers()])
-    for note in [*job.notes, *notes, *(job.caveats(model) if training else [])]:
-        journal.say(note)
-    return model
+def _get_ready(
+    job: Job, device: torch.device, checkpoint: Checkpoint | None, progress: Progress, journal: Journal
+) -> Trainee:
+    trainee = equip(job, start_model(job, checkpoint, journal, training=True).to(device), journal)
+    if progress.steps:
+        for note in trainee.restore(checkpoint.content if checkpoint else {}):
+            journal.say(note)
+    source = f"{checkpoint.path}, after step {progress.steps}" if checkpoint else job.settings.init_checkpoint
+    rows = {**job.summary(), "weights": source, **describe_equipment(job, trainee), "output": str(journal.folder)}
+    journal.say_table(rows)
+    if device.type == "cuda":
+        probe(job, trainee.recovery)
+    return trainee
 
 
 def _begin_writing(job: Job, model: Trainable, progress: Progress, journal: Journal, folder: Path) -> None:
@@ -193,3 +135,26 @@ def _begin_writing(job: Job, model: Trainable, progress: Progress, journal: Jour
         describe_run(folder, model, job.classes, to_plain(job.config))
     except OSError as error:
         raise unwritable(folder / CONFIG_FILE, error) from error
+
+
+def _evaluate(selection: Selection, resume: bool, team: Team) -> Outcome:
+    """A folder that holds a run is only read. Any other gets the log and the scores."""
+    resolved = resolve_run(selection, resume, team)
+    settings = Settings.of(resolved.config)
+    device = device_of_rank(settings.device, team)
+    folder = team.from_leader(lambda: named_folder(settings.output_dir, resolved.name + ("" if resume else "-eval")))
+    checkpoint = read_last_checkpoint(folder) if resume and team.is_leader else None
+    steps = team.from_leader(lambda: checkpoint.progress.steps if checkpoint else 0)
+    if not steps and settings.init_checkpoint == "none":
+        raise ConfigError("--eval-only needs weights: give --weights, or train.init_checkpoint.")
+    with ExitStack() as stack:
+        is_free = team.is_leader and not holds_run(folder)
+        journal = Journal(stack.enter_context(locked(folder)) if is_free else None, team)
+        job = open_together(resolved, team)
+        model = start_model(job, checkpoint, journal, training=False).to(device)
+        source = checkpoint.path if checkpoint else settings.init_checkpoint
+        journal.say_table({**job.summary(), "weights": str(source)})
+        scores = validate_alone(job, model, journal)
+        journal.say_scores("Validation:", scores, per_class=True)
+        journal.record(max(steps - 1, 0), scores)
+    return Outcome(folder, scores)
