@@ -1,6 +1,7 @@
 """Configs written for detectron2's lazyconfig_train_net.py: what they set is kept, and memdet's keys are added."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,6 +15,7 @@ PRESET_KEYS = {
     "train.freeze_blocks": "the model's own arguments, such as freeze_at, say what is frozen",
 }
 EVERY_CHECKPOINT = 10**6
+OWN_FOLDER = "memdet"
 
 
 def adopt(config: DictConfig, defaults: DictConfig, source: object) -> list[str]:
@@ -48,3 +50,13 @@ def refuse_preset_keys(config: DictConfig, changes: Mapping[str, Any]) -> None:
     for key, instead in PRESET_KEYS.items():
         if key in changes and not OmegaConf.select(config, key):
             raise ConfigError(f"{key} is a key of memdet's presets. In a detectron2 config, {instead}.")
+
+
+def step_aside(config: DictConfig) -> list[str]:
+    """Their script and memdet both write config.yaml, log.txt and metrics.json, so they cannot share a folder."""
+    folder = Path(str(config.train.output_dir)).expanduser()
+    described = folder / "config.yaml"
+    if not described.is_file() or b"format_version:" in described.read_bytes():
+        return []
+    config.train.output_dir = str(folder / OWN_FOLDER).replace("${", r"\${")
+    return [f"{folder} holds a run of detectron2's own, which is left as it is. This one goes to {folder / OWN_FOLDER}."]

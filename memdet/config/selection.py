@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from memdet.config.failures import detectron2_failure
-from memdet.config.foreign import adopt, refuse_preset_keys
+from memdet.config.foreign import adopt, refuse_preset_keys, step_aside
 from memdet.config.lazy import TARGET, as_config, load_config, run_registration, target_of
 from memdet.config.overrides import FLAGS, apply_override, parse_overrides, refuse_unknown_keys
 from memdet.config.presets import configs_folder, load_preset, split_preset
@@ -71,6 +71,8 @@ def resolve(selection: Selection, base: tuple[str, DictConfig] | None = None) ->
         apply_override(config, key, value, foreign)
     if changes.get("train.epochs") is not None and "train.max_iter" not in changes:
         config.train.max_iter = None
+    if foreign:
+        notes += step_aside(config)
     batch = Settings.of(config).total_batch_size
     if batch != batch_before:
         notes += _follow_batch(config, batch_before, batch, changes, foreign)

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Generator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import detectron2
 import torch
-from detectron2.data import MetadataCatalog
 from detectron2.evaluation import inference_on_dataset
 from omegaconf import OmegaConf
 
+from memdet.config.foreign import OWN_FOLDER
 from memdet.config.selection import Resolved
 from memdet.config.settings import Settings
 from memdet.data.loader import choose_workers
 from memdet.data.prepare import PreparedData
+from memdet.engine.checkpoints import Checkpoint
 from memdet.engine.job import Job, Validation
 from memdet.engine.preset_job import TYPICAL_OBJECTS
 from memdet.errors import ConfigError, DataError
@@ -23,7 +24,10 @@ from memdet.execution import Execution
 from memdet.interop import loaders, weights, worst
 from memdet.interop.caveats import describe_caveats
 from memdet.interop.data import follow_data, write_ground_truth
+from memdet.interop.inheriting import POINTER_FILE, their_last_checkpoint
 from memdet.interop.model import Adapter, Mapped
+from memdet.interop.parts import batch_norms
+from memdet.memory.skipping import build_weightless
 from memdet.models.protocol import Trainable
 from memdet.results.report import Reporter
 from memdet.structures import Sample
@@ -56,8 +60,8 @@ class Detectron2Job(Job):
 
     @cached_property
     def classes(self) -> list[str]:  # type: ignore[override]
-        names = [*loaders.dataset_names(self.config, "train"), *loaders.dataset_names(self.config, "test")]
-        return list(next(filter(None, (MetadataCatalog.get(name).get("thing_classes") for name in names)), []))
+        names = [*loaders.dataset_names(self.config, "test"), *loaders.dataset_names(self.config, "train")]
+        return next(filter(None, map(loaders.class_names, names)), [])
 
     def plan_without_missing_data(self) -> None:
         try:
@@ -70,6 +74,11 @@ class Detectron2Job(Job):
         theirs = loaders.build(self.config, "model")
         if not isinstance(theirs, torch.nn.Module):
             raise ConfigError(f"`model` gives a {type(theirs).__name__}, not a torch.nn.Module.")
+        if self.team.size > 1 and any("Sync" in type(norm).__name__ for norm in batch_norms(theirs)):
+            raise ConfigError(
+                "SyncBN needs every GPU to take the same passes, and each recovers from a lack of memory by itself. "
+                'Use one GPU, or the norm "BN", "FrozenBN" or "GN".'
+            )
         model = Adapter(theirs).train()
         self._savings = model.savings.names
         return model
@@ -84,6 +93,12 @@ class Detectron2Job(Job):
             raise ConfigError("--eval-only needs dataloader.evaluator, which this config does not have.")
         source = self.settings.init_checkpoint
         return [] if source == "none" else weights.load_weights(model.theirs, source, fine_tuning)
+
+    def inherited_checkpoint(self, folder: Path) -> Checkpoint | None:
+        for theirs in (folder, folder.parent) if folder.name == OWN_FOLDER else (folder,):
+            if (theirs / POINTER_FILE).is_file():
+                return their_last_checkpoint(theirs, self.config.optimizer, build_weightless(self.build_model))
+        return None
 
     def caveats(self, model: Trainable) -> list[str]:
         assert isinstance(model, Adapter)
@@ -101,22 +116,19 @@ class Detectron2Job(Job):
                 f"({settings.total_batch_size}) must be a multiple of --num-gpus ({world_size})."
             )
         workers = choose_workers(device.type, world_size) if settings.num_workers is None else settings.num_workers
-        return loaders.train_batches(self.config, self._dataset, settings.seed, start_step, rank, workers)
+        return loaders.train_batches(self.config, self._dataset, settings.seed, start_step, self.team, workers)
 
     def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
         assert isinstance(model, Adapter)
         if not self._has_evaluator:
             return Validation({})
-        evaluator, loader = self._evaluator(), loaders.build(self.config, "dataloader.test")
-
-        def predict(inputs: list[dict[str, Any]]) -> Any:
-            on_image(len(loader))
-            return model.predict(inputs, execution)
-
+        loaders.gather_over_gloo(self.team)
+        evaluator = self._evaluator()
+        images = loaders.TestImages(loaders.build(self.config, "dataloader.test"), on_image, self.team)
         model.eval()
         try:
-            with loaders.reading("dataloader.test"):
-                return Validation(loaders.flat_scores(inference_on_dataset(predict, loader, evaluator)))
+            results = inference_on_dataset(partial(model.predict, execution=execution), images, evaluator)
+            return Validation(loaders.flat_scores(results))
         finally:
             model.train()
 

@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from typing import Any
 
+import torch.distributed as dist
 from detectron2.config import instantiate
-from detectron2.data import DatasetCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.detection_utils import SizeMismatchError
+from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
+from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 
 from memdet.config.lazy import arguments_of
 from memdet.data.sampling import sample_seed
+from memdet.engine.team import Team
 from memdet.errors import ConfigError, DataError, MemdetError
 from memdet.interop.model import Mapped
 
 REGISTER_ADVICE = "Name the file that registers it with --register FILE, or give a dataset's folder with --data."
+
+PathManager.set_logging(False)  # iopath's telemetry sends nothing, and prints a traceback on newer Pythons
 
 
 def build(config: DictConfig, key: str, edit: Callable[[dict[Any, Any]], object] | None = None) -> Any:
@@ -43,6 +51,14 @@ def dataset_names(config: DictConfig, split: str) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def class_names(name: str) -> list[str]:
+    metadata = MetadataCatalog.get(name)
+    if metadata.get("thing_classes") is None:
+        with suppress(Exception):  # a fault is reported where the dataset is needed
+            DatasetCatalog.get(name)  # a COCO file's names are set as it is read
+    return list(metadata.get("thing_classes") or [])
+
+
 def check_registered(config: DictConfig, split: str) -> None:
     for name in dataset_names(config, split):
         if name not in DatasetCatalog.list():
@@ -50,10 +66,11 @@ def check_registered(config: DictConfig, split: str) -> None:
 
 
 def train_batches(
-    config: DictConfig, dataset: Any, seed: int, start_step: int, rank: int, workers: int
+    config: DictConfig, dataset: Any, seed: int, start_step: int, team: Team, workers: int
 ) -> Generator[list[Mapped], None, None]:
     """Their loader takes its share of each step from torch.distributed, and its order from the global generators."""
-    seed_all_rng(sample_seed(seed, start_step, rank) % 2**31)
+    gather_over_gloo(team)
+    seed_all_rng(sample_seed(seed, start_step, team.rank) % 2**31)
 
     def edit(arguments: dict[Any, Any]) -> None:
         del arguments["num_workers"]  # memdet's settings have it even where their loader does not
@@ -63,16 +80,48 @@ def train_batches(
     loader, steps = build(config, "dataloader.train", edit), count(start_step)
     while True:  # a loader of their own may end with each epoch
         step = None
-        with reading("dataloader.train"):
+        with _reading("dataloader.train"):
             for batch, step in zip(loader, steps, strict=False):
-                first = rank * len(batch)
+                first = team.rank * len(batch)
                 yield [Mapped(each, sample_seed(seed, step, first + at), step, at) for at, each in enumerate(batch)]
         if step is None:
             raise DataError("dataloader.train yields no batch.")
 
 
+@dataclass(frozen=True)
+class TestImages:
+    """Their test loader, which tells of each image that is done."""
+
+    loader: Any
+    on_image: Callable[[int], object]
+    team: Team
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        with _reading("dataloader.test"):
+            for inputs in self.loader:
+                yield inputs
+                self.on_image(len(self))
+        self.team.gather(None)  # a rank that has failed waits here, and not in their evaluator's own gathering
+
+
+def gather_over_gloo(team: Team) -> None:
+    """Release 0.6 refuses to gather in a group that has both gloo and NCCL, as memdet's does. Every rank calls this."""
+    if team.size > 1:
+        team.gather(None)
+        group = _gloo_group(dist.group.WORLD)
+        comm._get_global_gloo_group = lambda: group
+
+
+@cache
+def _gloo_group(world: object) -> Any:
+    return dist.new_group(backend="gloo")
+
+
 @contextmanager
-def reading(key: str) -> Iterator[None]:
+def _reading(key: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SizeMismatchError) as error:

@@ -35,6 +35,8 @@ class Adapter(Trainable):
     """Holds their model's own tables of modules and tensors, so that everything keeps the name that it has there."""
 
     theirs: Any
+    training_levers = "lower the sizes in dataloader.train.mapper.augmentations, or take a smaller model"
+    evaluation_levers = "Lower the sizes in dataloader.test.mapper.augmentations, or the detections per image"
 
     def __init__(self, theirs: nn.Module) -> None:
         super().__init__()

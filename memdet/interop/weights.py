@@ -1,16 +1,23 @@
 """Weights in and out of a detectron2 model, through its own checkpointer."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
+from omegaconf import ListConfig
+from omegaconf.base import ContainerMetadata, Metadata
+from omegaconf.nodes import AnyNode
 from torch import nn
 
 from memdet.errors import MemdetError, WeightsError
 from memdet.files import replacing
 from memdet.models.checkpoint_files import read_tensors
 from memdet.results.run import WEIGHTS_FILES
+
+# A list in the optimizer's config, such as Adam's betas, reaches their checkpoints as omegaconf's.
+LIST_PARTS: list[Any] = [ListConfig, ContainerMetadata, Metadata, AnyNode, Any, defaultdict, dict, list, int]
 
 
 class _Checkpointer(DetectionCheckpointer):
@@ -21,7 +28,8 @@ class _Checkpointer(DetectionCheckpointer):
     def _load_file(self, filename: str) -> Any:
         if filename.endswith(".safetensors"):
             return {"model": read_tensors(Path(filename))}
-        return super()._load_file(filename)
+        with torch.serialization.safe_globals(LIST_PARTS):
+            return super()._load_file(filename)
 
     def _log_incompatible_keys(self, incompatible: Any) -> None:
         self.incompatible = incompatible
@@ -35,9 +43,8 @@ def load_weights(model: nn.Module, source: str, fine_tuning: bool) -> list[str]:
     except (MemdetError, MemoryError):
         raise
     except Exception as error:  # a download or a damaged pickle can raise nearly anything
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        advice = "Download it and give the file with --weights, or start from --weights none."
-        raise WeightsError(f"detectron2 cannot load {source}: {cause} {advice if '://' in source else ''}") from error
+        advice = "\nDownload it and give the file with --weights, or start from --weights none." * ("://" in source)
+        raise WeightsError(f"detectron2 cannot load {source}: {_first_line(error)}{advice}") from error
 
     parameters, found = [name for name, _ in model.named_parameters()], checkpointer.incompatible
     reshaped = [name for name, *_ in found.incorrect_shapes]
@@ -48,10 +55,20 @@ def load_weights(model: nn.Module, source: str, fine_tuning: bool) -> list[str]:
     gaps = "; ".join(f"{len(names)} tensors {kind}, such as '{names[0]}'" for kind, names in kinds.items() if names)
     if gaps and not fine_tuning:
         raise WeightsError(f"{source} was not made for this model: {gaps}.")
-    notes = [f"Of the model that {source} is loaded into, {gaps}. These start from random values."] if gaps else []
+    notes = [f"{source}: {gaps}. These start from random values."] if gaps else []
     if unused := found.unexpected_keys:
         notes.append(f"{len(unused)} tensors of {source} are not used, such as '{unused[0]}'.")
     return notes
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals(LIST_PARTS):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise WeightsError(f"{path} cannot be read: {_first_line(error)}") from error
 
 
 def save_checkpoint(model: nn.Module, path: Path) -> None:
@@ -60,6 +77,10 @@ def save_checkpoint(model: nn.Module, path: Path) -> None:
             torch.save({"model": {name: tensor.cpu() for name, tensor in model.state_dict().items()}}, partial)
     except (OSError, RuntimeError) as error:
         raise MemdetError(f"{path} could not be written: {error}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _locate(source: str) -> str:

@@ -1,0 +1,167 @@
+"""Commands with a user's detectron2 config, and detectron2's catalog with memdet's presets."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+import memdet
+from memdet.cli import main
+from memdet.config import PRESETS, load_preset
+from memdet.config.lazy import to_plain
+from memdet.config.presets import configs_folder
+from memdet.errors import ConfigError, DataError, WeightsError
+
+pytestmark = pytest.mark.detectron2
+CONFIG = Path(__file__).with_name("tiny_config.py")
+THEIR_DATA = ["dataloader.train.dataset.names=scenes_train", "dataloader.test.dataset.names=scenes_val"]
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    return tiny.scenes(tmp_path_factory.mktemp("scenes"), train=4, val=3)
+
+
+@pytest.fixture(scope="module")
+def registration(scenes, tmp_path_factory):
+    lines = ["from detectron2.data.datasets import register_coco_instances"]
+    for split in ("train", "val"):
+        (labels,) = (scenes / split).glob("*.json")
+        lines.append(f"register_coco_instances('scenes_{split}', {{}}, {str(labels)!r}, {str(labels.parent)!r})")
+    path = tmp_path_factory.mktemp("registration") / "scenes.py"
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+def train(folder, *overrides, **flags):
+    return memdet.train(config_file=CONFIG, overrides=[f"train.output_dir={folder}", *overrides], **flags)
+
+
+def steps_of(folder):
+    lines = map(json.loads, (folder / "metrics.json").read_text(encoding="utf-8").splitlines())
+    return [line for line in lines if "total_loss" in line]
+
+
+def test_box_only_data_sets_the_classes_and_the_run_resumes_and_is_scored_again(real_data, tmp_path, capsys):
+    cells = memdet.load_dataset(real_data / "bccd")
+    few = {"train": cells.splits["train"][:4], "val": cells.splits["val"][:2]}
+    memdet.register_dataset("few_cells", lambda: few, classes=cells.classes)
+    words = ["train", "--config-file", str(CONFIG), "--data", "few_cells", f"train.output_dir={tmp_path}"]
+
+    assert main([*words, "--gpu", "12", "train.max_iter=1"]) == 0
+    said = capsys.readouterr().out
+    assert all(text in said for text in ("mask head is left out", "Its samplers", "13 BatchNorm layers", "Planned"))
+    tensors = torch.load(tmp_path / "model_final.pth")["model"]
+    assert len(tensors["roi_heads.box_predictor.cls_score.bias"]) == len(cells.classes) + 1
+    assert not any("mask_head" in name for name in tensors) and (tmp_path / "report.html").is_file()
+
+    assert main([*words, "--resume"]) == 0
+    assert [step["iteration"] for step in steps_of(tmp_path)] == [0, 1]
+    capsys.readouterr()
+    assert main([*words, "--eval-only", "--weights", str(tmp_path)]) == 0
+    assert "AP-RBC" in capsys.readouterr().out
+    assert main([*words, "--eval-only", "--weights", str(tmp_path), "model.roi_heads.box_head.fc_dims=[16,16]"]) == 2
+    assert "not made for this model: 2 tensors are not in it" in capsys.readouterr().err
+
+
+def test_run_length_encoded_masks_train_in_bf16_with_loader_workers(real_data, tmp_path, no_report):
+    nuclei = memdet.load_dataset(real_data / "nuclei")
+    memdet.register_dataset("few_nuclei", lambda: nuclei.splits["train"][:4], classes=nuclei.classes)
+    outcome = train(tmp_path, "train.amp.enabled=True", "dataloader.train.num_workers=1", data="few_nuclei")
+    assert "segm/AP" in outcome.scores
+    assert [step["loss_mask"] for step in steps_of(tmp_path)] == pytest.approx([0.693] * 2, abs=0.05)  # ln 2
+
+
+def test_resume_takes_over_a_run_of_detectron2s_own_script(registration, tmp_path, no_report):
+    from detectron2.checkpoint import DetectionCheckpointer
+    from detectron2.config import LazyConfig, instantiate
+    from detectron2.engine import SimpleTrainer, hooks
+
+    from memdet.config.lazy import run_registration
+
+    run_registration(registration)
+    config = LazyConfig.apply_overrides(LazyConfig.load(str(CONFIG)), THEIR_DATA)
+    LazyConfig.save(config, str(tmp_path / "config.yaml"))
+    config.optimizer.params.model = model = instantiate(config.model)
+    optimizer = instantiate(config.optimizer)
+    trainer = SimpleTrainer(model, instantiate(config.dataloader.train), optimizer)
+    trainer.register_hooks([hooks.PeriodicCheckpointer(DetectionCheckpointer(model, str(tmp_path), trainer=trainer), 2)])
+    trainer.train(0, 2)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    still = ["train.max_iter=3", "optimizer.lr=0", "dataloader.evaluator=None"]
+    outcome = train(tmp_path, *THEIR_DATA, *still, resume=True)
+
+    assert outcome.folder == tmp_path / "memdet" and all(path.read_bytes() == kept for path, kept in before.items())
+    assert [step["iteration"] for step in steps_of(outcome.folder)] == [2]
+    saved = torch.load(outcome.folder / "checkpoint_0000003.pt")
+    for name, parameter in model.named_parameters():
+        assert torch.equal(saved["model"][name], parameter) and saved["optimizer"][name]["step"] == 3
+        # Adam's second moment keeps at least beta2 of what it was.
+        assert (saved["optimizer"][name]["exp_avg_sq"] >= 0.989 * optimizer.state[parameter]["exp_avg_sq"]).all()
+
+
+def test_two_ranks_share_their_loader_and_their_evaluator(registration, tmp_path, no_report):
+    heads = ["model.roi_heads.num_classes=4", "model.roi_heads.box_predictor.test_score_thresh=0"]
+    kept = f"dataloader.evaluator.output_dir={tmp_path}"
+    outcome = train(tmp_path, *THEIR_DATA, *heads, kept, register=registration, num_gpus=2)
+    assert len(steps_of(tmp_path)) == 2 and "bbox/AP" in outcome.scores
+    found = json.loads((tmp_path / "coco_instances_results.json").read_text(encoding="utf-8"))
+    assert len({each["image_id"] for each in found}) == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "flags", "error", "message"),
+    [
+        (["dataloader.train.dataset.names=mine"], {}, DataError, "no dataset 'mine'.*--register FILE"),
+        ([], {}, DataError, "instances_train2017.json.*--data"),
+        (["model.roi_heads.num_classes=80"], {"data": True}, ConfigError, "Leave it out"),
+        (THEIR_DATA[:1], {"data": True}, ConfigError, "Give only one"),
+        (["model.backbone.fuse_type=both"], {"data": True}, ConfigError, "model cannot be built"),
+        (["model.roi_heads.box_predictor.test_nms_tresh=0.4"], {}, ConfigError, r"mean '.*\.test_nms_thresh'"),
+        ([], {"data": True, "weights": "coco"}, WeightsError, "for memdet's presets"),
+        ([], {"data": True, "weights": __file__}, WeightsError, "cannot load"),
+    ],
+)
+def test_bad_input_gets_a_message_before_any_step(overrides, flags, error, message, scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(error, match=message):
+        train(tmp_path / "run", *overrides, **flags | ({"data": scenes} if flags else {}))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_config_is_planned_without_its_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    few, many = (memdet.plan(config_file=CONFIG, gpu=12, micro_batch=1, objects=count) for count in (1, 900))
+    assert few.fits and any("goes without it" in note for note in few.notes)
+    assert many.peak_allocated_bytes > few.peak_allocated_bytes
+
+
+@pytest.mark.parametrize("name", ["scenes", "scenes_train"])
+def test_a_catalog_name_brings_its_validation_split_and_class_names(name, registration, scenes, capsys):
+    assert main(["check", name, "--register", str(registration), "--json"]) == 0
+    by_name = json.loads(capsys.readouterr().out)
+    main(["check", str(scenes), "--json"])
+    by_path = json.loads(capsys.readouterr().out)
+    assert by_name["classes"] == by_path["classes"]
+    for split in ("train", "val"):
+        assert by_name["splits"][split]["per_class"] == by_path["splits"][split]["per_class"]
+
+
+def test_a_preset_trains_on_a_catalog_name(registration, tmp_path, no_report):
+    outcome = memdet.train(**tiny.selection("vitdet", "scenes", tmp_path, {"train.max_iter": 1}), register=registration)
+    assert "segm/AP" in outcome.scores and "4 images to train on, 3 to" in (tmp_path / "log.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if not name.endswith(("_l", "_h"))])
+def test_detectron2_loads_a_preset_and_builds_its_model(name):
+    from detectron2.config import LazyConfig, instantiate
+
+    from memdet.config import instantiate as our_instantiate
+
+    theirs, ours = LazyConfig.load(str(configs_folder() / PRESETS[name] / f"{name}.py")), load_preset(name)
+    assert to_plain(theirs) == to_plain(ours)
+    with torch.device("meta"):
+        assert instantiate(theirs.model).arguments == our_instantiate(ours.model).arguments
