@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from memdet.cli.run_options import add_run
+from memdet.cli.selection import add_registration, know_registered_names
 from memdet.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ TASKS = {"bbox": "boxes", "segm": "masks"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument("--data", metavar="DATA", help="a path or a registered name (default: the run's own data)")
+    add_registration(parser)
     parser.add_argument("--split", metavar="NAME", help="train, val or test (default: val, else test, else all images)")
     parser.add_argument(
         "--output", metavar="DIR", type=Path, help="write the detections here, as JSON and COCO results"
@@ -34,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     from memdet.results.rescoring import choose_images
     from memdet.results.result import Result
 
+    know_registered_names(arguments)
     detector = Detector.load(arguments.run, weights=arguments.weights, device=arguments.device)
     labelled = choose_images(detector, arguments.data, arguments.split)
     images = f"{len(labelled.records)} {labelled.split} images of {labelled.source}"

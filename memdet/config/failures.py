@@ -4,7 +4,9 @@ import re
 import traceback
 from pathlib import Path
 
-INSTALL = "Make an environment from memdet's environment.yml (see docs/detectron2.md), or take a --preset, which needs none"
+INSTALL = (
+    "Make an environment from memdet's environment.yml (see docs/detectron2.md), or take a --preset, which needs none"
+)
 PACKAGE_FIXES = {"pkg_resources": 'pip install "setuptools<81"', "cv2": "pip install opencv-python-headless"}
 
 

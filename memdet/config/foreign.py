@@ -23,7 +23,9 @@ def adopt(config: DictConfig, defaults: DictConfig, source: object) -> list[str]
     for key in CALLS:
         node = OmegaConf.select(config, key)
         if not (isinstance(node, DictConfig) and TARGET in node):
-            raise ConfigError(f"{source}: `model` is not one of memdet's, so {key} must be a lazy call, as in detectron2.")
+            raise ConfigError(
+                f"{source}: `model` is not one of memdet's, so {key} must be a lazy call, as in detectron2."
+            )
     if "total_batch_size" not in config.dataloader.train:
         raise ConfigError(f"{source} does not set dataloader.train.total_batch_size, the images in a step.")
     if "lr" not in config.optimizer:
@@ -59,4 +61,6 @@ def step_aside(config: DictConfig) -> list[str]:
     if not described.is_file() or b"format_version:" in described.read_bytes():
         return []
     config.train.output_dir = str(folder / OWN_FOLDER).replace("${", r"\${")
-    return [f"{folder} holds a run of detectron2's own, which is left as it is. This one goes to {folder / OWN_FOLDER}."]
+    return [
+        f"{folder} holds a run of detectron2's own, which is left as it is. This one goes to {folder / OWN_FOLDER}."
+    ]

@@ -51,7 +51,9 @@ def arguments_of(node: Any) -> dict[str, Any]:
         target = target_of(node)
         is_class = isinstance(target, type)
         # A class that takes any keyword hands the rest on to its bases.
-        for function in [vars(c)["__init__"] for c in target.__mro__ if "__init__" in vars(c)] if is_class else [target]:
+        for function in (
+            [vars(c)["__init__"] for c in target.__mro__ if "__init__" in vars(c)] if is_class else [target]
+        ):
             parameters = list(inspect.signature(function).parameters.values())[int(is_class) :]
             named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
             found = {each.name: None if each.default is each.empty else each.default for each in named} | found

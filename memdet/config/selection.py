@@ -125,7 +125,9 @@ def _fill(node: DictConfig, defaults: DictConfig) -> None:
 
 def _follow_batch(config: DictConfig, before: int, after: int, changes: Mapping[str, Any], foreign: bool) -> list[str]:
     """Keep the epochs, and scale the rate by the square root of the ratio, as suits Adam. Not in a foreign config."""
-    effects = ["a detectron2 config is never rescaled, so its length and learning rate do not follow"] if foreign else []
+    effects = (
+        ["a detectron2 config is never rescaled, so its length and learning rate do not follow"] if foreign else []
+    )
     if not foreign and "train.max_iter" not in changes:
         effects.append("the epochs are kept")
         if config.train.max_iter is not None:

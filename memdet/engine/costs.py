@@ -68,6 +68,8 @@ class Costs:
         job, config = self.job, self.job.config
         worst_image = job.describe(job.worst_samples(1))
         sections = to_plain(config.model), to_plain(config.optimizer), job.settings.clip_grad_norm
+        if not isinstance(self.model, DetectionModel):  # its mappers also decide the masks' form and the test size
+            worst_image += repr(to_plain(config.dataloader))
         return fingerprint(self.model), sections, worst_image, self.target, self._shard.count, self._metered
 
     def _rig(self, state: OptimizerState) -> _Rig:

@@ -16,7 +16,7 @@ from memdet.execution import MemorySettings, Target
 from memdet.memory.cards import Card, find_card, installed_card
 from memdet.memory.choosing import Freedom
 from memdet.memory.limit import format_size
-from memdet.models.protocol import Trainable
+from memdet.models.protocol import DetectionModel, Trainable
 
 CPU_PIXELS_PER_PASS, CPU_IMAGES_PER_PASS = 2**20, 8
 
@@ -50,10 +50,16 @@ def fit(
         notes += enlargement_notes(job, model)
     else:
         borrowed = named if present is None and settings.memory_limit_bytes is None else None
-        costs = Costs(job, target_for(settings, borrowed.capability) if borrowed else target, world_size)
-        plan = _plan(costs, freedom, budget, world_size)
-        memory, breakdown = plan.memory, costs.footprint(plan.memory).breakdown
-        notes += [*plan.notes, *enlargement_notes(job, model, (costs, memory))]
+        try:
+            costs = Costs(job, target_for(settings, borrowed.capability) if borrowed else target, world_size)
+            plan = _plan(costs, freedom, budget, world_size)
+        except Exception as error:  # someone else's model may do anything with the values that a trace leaves out
+            if isinstance(error, DoesNotFitError) or isinstance(model, DetectionModel):
+                raise
+            notes.append(f"This model's memory cannot be planned ({error!r}), so the run relies on recovery alone.")
+        else:
+            memory, breakdown = plan.memory, costs.footprint(plan.memory).breakdown
+            notes += [*plan.notes, *enlargement_notes(job, model, (costs, memory))]
     if folder is not None:
         check_disk(disk_bytes(job, breakdown, world_size), folder)
     held_bytes = 0 if present else breakdown["weights"]

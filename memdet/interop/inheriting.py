@@ -36,7 +36,9 @@ def their_last_checkpoint(folder: Path, optimizer: DictConfig, model: nn.Module)
 
 def _by_name(saved: dict[str, Any], optimizer: DictConfig, model: nn.Module) -> dict[str, Any] | None:
     """torch numbers the parameters in the order of the groups."""
-    groups = [each if isinstance(each, dict) else {"params": [each]} for each in instantiate(optimizer.params, model=model)]
+    groups = [
+        each if isinstance(each, dict) else {"params": [each]} for each in instantiate(optimizer.params, model=model)
+    ]
     parameters = [parameter for group in groups for parameter in group["params"]]
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     if len(numbers) != len(parameters):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from memdet.data.prepare import PreparedData
 from memdet.engine.checkpoints import Checkpoint
 from memdet.engine.job import Job, Validation
 from memdet.engine.preset_job import TYPICAL_OBJECTS
-from memdet.errors import ConfigError, DataError
+from memdet.errors import ConfigError, InputError
 from memdet.execution import Execution
 from memdet.interop import loaders, weights, worst
 from memdet.interop.caveats import describe_caveats
@@ -50,7 +51,9 @@ class Detectron2Job(Job):
         if train.max_iter is None:
             if not self._records:
                 raise ConfigError("train.epochs needs dataloader.train.dataset to have a length. Set train.max_iter.")
-            train.max_iter = math.ceil(train.epochs * len(self._records) / self.config.dataloader.train.total_batch_size)
+            train.max_iter = math.ceil(
+                train.epochs * len(self._records) / self.config.dataloader.train.total_batch_size
+            )
         self.settings = Settings.of(self.config)
 
     @cached_property
@@ -66,9 +69,9 @@ class Detectron2Job(Job):
     def plan_without_missing_data(self) -> None:
         try:
             _ = self._dataset
-        except DataError:
+        except InputError as error:
             self._dataset = None
-            self.notes.append("The config's training data could not be read, so this plan goes without it.")
+            self.notes.append(f"The config's training data is not at hand, so this plan goes without it: {error}")
 
     def build_model(self) -> Adapter:
         theirs = loaders.build(self.config, "model")
@@ -102,9 +105,12 @@ class Detectron2Job(Job):
 
     def caveats(self, model: Trainable) -> list[str]:
         assert isinstance(model, Adapter)
-        guess = "Its mapper's largest image is not known, so the plan takes it to be {}x{} pixels."
-        size, is_bound = self._largest_size
-        return [describe_caveats(model), *([] if is_bound else [guess.format(*size)])]
+        notes = [describe_caveats(model)]
+        if self._costliest_mapped:
+            notes.append(f"Its mapper is its own, so plans go by the costliest of {worst.TRIED_IMAGES} mapped images.")
+        elif not self._largest_size:
+            notes.append("Its mapper's largest image is not known, so plans take {}x{}.".format(*worst.USUAL_SIZE))
+        return notes
 
     def batches(
         self, start_step: int, device: torch.device, rank: int = 0, world_size: int = 1
@@ -133,7 +139,9 @@ class Detectron2Job(Job):
             model.train()
 
     def worst_samples(self, count: int) -> list[Mapped]:
-        (short, long), _ = self._largest_size
+        if self._costliest_mapped:
+            return [Mapped(self._costliest_mapped)] * count
+        short, long = self._largest_size or worst.USUAL_SIZE
         # Without grouping, an upright image and a wide one can share a pass, which pads both to a square.
         mixed = count > 1 and not self.config.dataloader.train.get("aspect_ratio_grouping", True)
         size = long if mixed else short, long
@@ -141,11 +149,14 @@ class Detectron2Job(Job):
 
     def worst_evaluation(self, model: Trainable, execution: Execution) -> None:
         assert isinstance(model, Adapter)
-        if self._has_evaluator:
-            size, _ = worst.largest_size(loaders.build(self.config, "dataloader.test.mapper"), [])
-            inputs = worst.worst_inputs(None, self.config.model, size, 0)
+        if not self._has_evaluator:
+            return
+        size = worst.largest_size(loaders.build(self.config, "dataloader.test.mapper"), []) or worst.USUAL_SIZE
+        inputs = worst.worst_inputs(None, self.config.model, size, 0)
+        # Their decoding of keypoints checks values, which a trace does not compute. What came before it is counted.
+        with suppress(AssertionError):
             model.eval().predict([{name: inputs[name] for name in ("image", "height", "width")}], execution)
-            model.train()
+        model.train()
 
     def summary(self) -> dict[str, str]:
         train, test = (" + ".join(loaders.dataset_names(self.config, split)) for split in ("train", "test"))
@@ -162,12 +173,9 @@ class Detectron2Job(Job):
         }
 
     def describe(self, samples: list[Mapped]) -> str:
-        def cost(inputs: dict[str, Any]) -> tuple[int, int]:
-            return inputs["image"].numel(), len(inputs.get("instances", ()))
-
-        inputs = max((sample.inputs for sample in samples), key=cost)
-        height, width = inputs["image"].shape[-2:]
-        return f"{inputs.get('file_name', 'the worst possible image')} ({width}x{height}, {cost(inputs)[1]} objects)"
+        inputs = max((sample.inputs for sample in samples), key=worst.cost)
+        size = "{2}x{1}, ".format(*inputs["image"].shape) if "image" in inputs else ""
+        return f"{inputs.get('file_name', 'the worst possible image')} ({size}{worst.cost(inputs)[1]} objects)"
 
     def save_weights(self, model: Trainable, path: Path) -> None:
         super().save_weights(model, path)
@@ -194,8 +202,16 @@ class Detectron2Job(Job):
         return loaders.build(self.config, "dataloader.train.mapper")
 
     @cached_property
-    def _largest_size(self) -> tuple[tuple[int, int], bool]:
+    def _largest_size(self) -> tuple[int, int] | None:
         return worst.largest_size(self._mapper, self._records)
+
+    @cached_property
+    def _costliest_mapped(self) -> dict[str, Any] | None:
+        """A real image stands in where the mapper's worst cannot be worked out."""
+        if worst.is_predictable(self._mapper) and self._largest_size:
+            return None
+        with loaders.reading("dataloader.train"):
+            return worst.costliest_mapped(self._mapper, self._records)
 
     @property
     def _has_evaluator(self) -> bool:

@@ -80,7 +80,7 @@ def train_batches(
     loader, steps = build(config, "dataloader.train", edit), count(start_step)
     while True:  # a loader of their own may end with each epoch
         step = None
-        with _reading("dataloader.train"):
+        with reading("dataloader.train"):
             for batch, step in zip(loader, steps, strict=False):
                 first = team.rank * len(batch)
                 yield [Mapped(each, sample_seed(seed, step, first + at), step, at) for at, each in enumerate(batch)]
@@ -100,7 +100,7 @@ class TestImages:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        with _reading("dataloader.test"):
+        with reading("dataloader.test"):
             for inputs in self.loader:
                 yield inputs
                 self.on_image(len(self))
@@ -121,12 +121,16 @@ def _gloo_group(world: object) -> Any:
 
 
 @contextmanager
-def _reading(key: str) -> Iterator[None]:
+def reading(key: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SizeMismatchError) as error:
         cause = str(error).strip().rpartition("\n")[2]  # a worker's error comes with its traceback
         raise DataError(f"{key} cannot read an image: {cause}") from error
+    except ValueError as error:
+        if "mask_format=='polygon'" not in str(error):
+            raise
+        raise DataError(f"Some masks are not polygons. Set {key}.mapper.instance_mask_format=bitmask.") from error
 
 
 def flat_scores(results: Mapping[str, Any], prefix: str = "") -> dict[str, float | None]:

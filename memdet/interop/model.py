@@ -71,7 +71,9 @@ class Adapter(Trainable):
     def normalisers(self, samples: Sequence[Mapped]) -> list[float]:
         return [len(samples)]
 
-    def losses(self, samples: Sequence[Mapped], normalisers: Sequence[float], execution: Execution) -> dict[str, Tensor]:
+    def losses(
+        self, samples: Sequence[Mapped], normalisers: Sequence[float], execution: Execution
+    ) -> dict[str, Tensor]:
         """Weigh each pass by its images, as detectron2 averages over its GPUs."""
         first = samples[0]
         self._current.execution = execution

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from heapq import nlargest
 from typing import Any
 
 import numpy as np
 import torch
+from detectron2.data import DatasetMapper
 from detectron2.data import transforms as T
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks
-
-from memdet.errors import ConfigError
+from detectron2.utils.env import seed_all_rng
 
 USUAL_SIZE = 800, 1333  # detectron2's default, for a mapper that says nothing and data that is not there
-MEASURED_IMAGES = 16
+TRIED_IMAGES = 16
 COCO_KEYPOINTS = 17
 
 
@@ -26,23 +28,39 @@ class Bounds:
     ratio: float = math.inf
 
 
-def largest_size(mapper: Any, records: Sequence[dict[str, Any]]) -> tuple[tuple[int, int], bool]:
-    """Return the short and long side of the largest mapped image, and whether that is a bound or only an estimate."""
+def largest_size(mapper: Any, records: Sequence[dict[str, Any]]) -> tuple[int, int] | None:
+    """Return the largest short and long side that the mapper's augmentations can make, if they tell."""
     sizes = np.sort([(each["height"], each["width"]) for each in records if "height" in each] or np.empty((0, 2)))
-    bounds = Bounds(*sizes.max(0).tolist(), (sizes[:, 1] / sizes[:, 0]).max()) if len(sizes) else Bounds()
-    augmentations = getattr(mapper, "augmentations", None)
-    if isinstance(augmentations, T.AugmentationList):
-        bounds = _after(augmentations, bounds)
-        if math.isfinite(bounds.long):
-            return (math.ceil(bounds.short), math.ceil(bounds.long)), True
-    return _measured(mapper, records), False
+    shorts, longs = sizes.T
+    bounds = Bounds(shorts.max(), longs.max(), (longs / shorts).max()) if len(sizes) else Bounds()
+    if not isinstance(augmentations := getattr(mapper, "augmentations", None), T.AugmentationList):
+        return None
+    bounds = _after(augmentations, bounds)
+    return (math.ceil(bounds.short), math.ceil(bounds.long)) if math.isfinite(bounds.long) else None
+
+
+def is_predictable(mapper: Any) -> bool:
+    """Say whether `worst_inputs` gives all that this mapper would."""
+    return type(mapper).__call__ is DatasetMapper.__call__ and mapper.proposal_topk is None
+
+
+def costliest_mapped(mapper: Any, records: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """Map the largest and the densest images, and return the costliest result."""
+    largest = nlargest(TRIED_IMAGES // 2, records, lambda each: each.get("height", 0) * each.get("width", 0))
+    densest = nlargest(TRIED_IMAGES // 2, records, lambda each: len(each.get("annotations", ())))
+    seed_all_rng(0)
+    tried = deepcopy([*largest, *densest])
+    return max(filter(None, map(mapper, tried) if mapper else tried), key=cost, default=None)
+
+
+def cost(inputs: dict[str, Any]) -> tuple[int, int]:
+    """Return the image's values and its objects."""
+    return inputs["image"].numel() if "image" in inputs else 0, len(inputs.get("instances", ()))
 
 
 def worst_inputs(mapper: Any, model: Any, size: tuple[int, int], objects: int) -> dict[str, Any]:
     """Return a blank image with so many objects, and whatever else the model's config says that it learns from."""
     (height, width), heads = size, model.get("roi_heads") or {}
-    if "proposal_generator" in model and model.proposal_generator is None:
-        raise ConfigError("Memory cannot be planned for a model that reads its proposals from files.")
     corners = torch.rand(objects, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float32) / 2
     boxes = torch.cat([corners, corners + 0.5], 1) * torch.tensor([width, height] * 2)
     truth = Instances(size, gt_boxes=Boxes(boxes), gt_classes=torch.zeros(objects, dtype=torch.int64))
@@ -84,10 +102,3 @@ def _after(step: Any, before: Bounds) -> Bounds:
         diagonal = math.hypot(before.short, before.long)
         return Bounds(diagonal, diagonal, before.ratio)
     return replace(before, ratio=math.inf) if "Crop" in type(step).__name__ else before
-
-
-def _measured(mapper: Any, records: Sequence[dict[str, Any]]) -> tuple[int, int]:
-    largest = sorted(records, key=lambda each: -each.get("height", 0) * each.get("width", 0))[:MEASURED_IMAGES]
-    mapped = filter(None, map(mapper, largest) if mapper else largest)
-    shapes = [sorted(each["image"].shape[-2:]) for each in mapped]
-    return (max(short for short, _ in shapes), max(long for _, long in shapes)) if shapes else USUAL_SIZE

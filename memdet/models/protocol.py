@@ -14,6 +14,10 @@ from memdet.structures import Detections
 class Trainable(nn.Module, ABC):
     """What the training step and the planner need. The caller opens autocast; the model moves inputs to its device."""
 
+    # What to advise when no memory setting is enough.
+    training_levers = "lower train.image_size, raise train.freeze_blocks, or take a smaller preset"
+    evaluation_levers = "Lower model.max_detections or train.image_size, or take a smaller preset"
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device

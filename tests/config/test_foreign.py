@@ -120,7 +120,9 @@ def test_a_folder_with_a_run_of_their_script_is_not_written_to(theirs):
         ("", "install detectron2's main branch"),
     ],
 )
-def test_a_detectron2_that_cannot_serve_gets_one_message_with_the_fix(fake_detectron2, package, message, tmp_path, capsys):
+def test_a_detectron2_that_cannot_serve_gets_one_message_with_the_fix(
+    fake_detectron2, package, message, tmp_path, capsys
+):
     fake_detectron2(package)
     (tmp_path / "theirs.py").write_text("from detectron2.modeling import ViT", encoding="utf-8")
     assert main(["train", "--config-file", str(tmp_path / "theirs.py")]) == 2
@@ -156,7 +158,9 @@ def test_only_interop_imports_detectron2():
     importers = set()
     for path in package.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            names = [each.name for each in node.names] if isinstance(node, ast.Import) else [getattr(node, "module", "")]
+            names = (
+                [each.name for each in node.names] if isinstance(node, ast.Import) else [getattr(node, "module", "")]
+            )
             if any(str(name).partition(".")[0] == "detectron2" for name in names):
                 importers.add(path.relative_to(package).parts[0])
     assert importers == {"interop"}

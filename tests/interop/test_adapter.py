@@ -90,6 +90,12 @@ def test_a_probe_and_a_failed_attempt_leave_no_trace_in_the_step_that_follows(pl
     torch.testing.assert_close(model.losses(later, [2], Execution()), their_losses(plain, later))
 
 
+def test_moving_the_adapter_moves_their_model_with_its_own_buffers(plain):
+    model = adapt(plain).to("meta").eval()
+    assert model.theirs.device.type == "meta" and not model.theirs.training
+    assert [name for name, _ in model.named_modules()] == [name for name, _ in plain.named_modules()]
+
+
 def test_a_diverged_pass_gives_a_gradient_that_the_loop_will_skip(plain):
     model = adapt(plain)
     torch.nn.init.constant_(model.backbone.fpn_output2.weight, math.inf)
@@ -123,10 +129,10 @@ def test_the_largest_size_bounds_what_the_augmentations_make_and_is_nearly_reach
     from memdet.interop.worst import largest_size
 
     mapper, sizes = DatasetMapper(True, augmentations=steps(T), image_format="RGB"), [(30, 45), (60, 50)]
-    bound, is_bound = largest_size(mapper, [{"height": height, "width": width} for height, width in sizes])
+    bound = largest_size(mapper, [{"height": height, "width": width} for height, width in sizes])
     np.random.seed(0)
     made = [T.AugInput(np.zeros((*size, 3), np.uint8)) for size in sizes * 100]
     for each in made:
         mapper.augmentations(each)
     reached = np.sort([each.image.shape[:2] for each in made]).max(0)
-    assert is_bound and (reached <= bound).all() and (reached >= 0.9 * np.array(bound)).all()
+    assert (reached <= bound).all() and (reached >= 0.9 * np.array(bound)).all()

@@ -17,6 +17,7 @@ from memdet.errors import ConfigError, DataError, WeightsError
 pytestmark = pytest.mark.detectron2
 CONFIG = Path(__file__).with_name("tiny_config.py")
 THEIR_DATA = ["dataloader.train.dataset.names=scenes_train", "dataloader.test.dataset.names=scenes_val"]
+THEIR_DATA += ["dataloader.train.mapper.instance_mask_format=bitmask"]
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +88,9 @@ def test_resume_takes_over_a_run_of_detectron2s_own_script(registration, tmp_pat
     config.optimizer.params.model = model = instantiate(config.model)
     optimizer = instantiate(config.optimizer)
     trainer = SimpleTrainer(model, instantiate(config.dataloader.train), optimizer)
-    trainer.register_hooks([hooks.PeriodicCheckpointer(DetectionCheckpointer(model, str(tmp_path), trainer=trainer), 2)])
+    trainer.register_hooks(
+        [hooks.PeriodicCheckpointer(DetectionCheckpointer(model, str(tmp_path), trainer=trainer), 2)]
+    )
     trainer.train(0, 2)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
@@ -130,6 +133,38 @@ def test_bad_input_gets_a_message_before_any_step(overrides, flags, error, messa
     with pytest.raises(error, match=message):
         train(tmp_path / "run", *overrides, **flags | ({"data": scenes} if flags else {}))
     assert not (tmp_path / "run").exists()
+
+
+OWN_CODE = """
+from detectron2.config import LazyConfig
+from detectron2.modeling import GeneralizedRCNN
+
+_base = LazyConfig.load({config!r})
+model, dataloader, train = _base.model, _base.dataloader, _base.train
+optimizer, lr_multiplier = _base.optimizer, _base.lr_multiplier
+
+class Model(GeneralizedRCNN):
+    def forward(self, inputs):
+        losses = super().forward(inputs)
+        assert losses["loss_cls"] > 1.2, "not what a new classifier gives"
+        return {{**losses, "loss_own": losses["loss_cls"] * inputs[0]["weight"]}}
+
+def weighted(mapper):
+    return lambda record: {{**mapper(record), "weight": 0.5}}
+
+model._target_ = Model
+dataloader.train.mapper = dict(_target_=weighted, mapper=dataloader.train.mapper)
+dataloader.train.mapper.mapper.instance_mask_format = "bitmask"
+del dataloader.evaluator, dataloader.test
+"""
+
+
+def test_a_mapper_and_a_model_of_their_own_train_even_if_no_plan_can_be_made(scenes, tmp_path, no_report, capsys):
+    (tmp_path / "own.py").write_text(OWN_CODE.format(config=str(CONFIG)), encoding="utf-8")
+    memdet.train(config_file=tmp_path / "own.py", data=scenes, gpu=12, overrides={"train.output_dir": tmp_path / "run"})
+    said = capsys.readouterr().out
+    assert "costliest of 16 mapped images" in said and "cannot be planned (AssertionError('not what" in said
+    assert [step["loss_own"] / step["loss_cls"] for step in steps_of(tmp_path / "run")] == pytest.approx([0.5, 0.5])
 
 
 def test_a_config_is_planned_without_its_data(tmp_path, monkeypatch):

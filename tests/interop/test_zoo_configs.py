@@ -115,11 +115,17 @@ def train_with_detectron2(selection, batches):
     torch.manual_seed(0)
     config.optimizer.params.model = model = instantiate(config.model)
     DetectionCheckpointer(model).load(config.train.init_checkpoint)
-    trainer = SimpleTrainer(model, [[each.inputs for each in batch] for batch in batches], instantiate(config.optimizer))
+    trainer = SimpleTrainer(
+        model, [[each.inputs for each in batch] for batch in batches], instantiate(config.optimizer)
+    )
     same_draws = hooks.CallbackHook(before_step=lambda trainer: torch.manual_seed(batches[trainer.iter][0].seed))
     trainer.register_hooks([same_draws, hooks.LRScheduler(scheduler=instantiate(config.lr_multiplier))])
     trainer.train(0, config.train.max_iter)
-    return config, model, {name: [value for value, _ in log.values()] for name, log in trainer.storage.histories().items()}
+    return (
+        config,
+        model,
+        {name: [value for value, _ in log.values()] for name, log in trainer.storage.histories().items()},
+    )
 
 
 @pytest.mark.parametrize("name", [MASK_RCNN, RETINANET])
@@ -157,7 +163,10 @@ def test_unsplit_it_trains_and_scores_as_detectron2_does(name, selection, folder
 @pytest.mark.parametrize("name", [MASK_RCNN, RETINANET])
 def test_under_a_memory_limit_it_recovers_and_needs_what_was_planned(name, selection, folder):
     fixed = {"train.checkpointing": "none", "train.optimizer_state": "fp32", "train.max_iter": 2}
-    fixed |= {"dataloader.train.total_batch_size": 4, "dataloader.train.mapper.augmentations.0.short_edge_length": [160]}
+    fixed |= {
+        "dataloader.train.total_batch_size": 4,
+        "dataloader.train.mapper.augmentations.0.short_edge_length": [160],
+    }
     planned = memdet.plan(**selection(name, fixed), micro_batch=1).peak_allocated_bytes
 
     memdet.train(**selection(name, fixed | {"train.memory_limit": f"{1.02 * planned / 2**20:.0f}MiB"}), micro_batch=4)
