@@ -14,6 +14,16 @@ from types import ModuleType
 from typing import Any
 
 VARIABLE = "MEMDET_DETECTRON2_SOURCE"
+# Training memory in projects/ViTDet/README.md, which is peak allocated memory at one image per GPU.
+PUBLISHED_GIB = {
+    "mask_rcnn_vitdet_b_100ep": 10.9,
+    "mask_rcnn_vitdet_l_100ep": 20.9,
+    "mask_rcnn_vitdet_h_75ep": 31.5,
+    "cascade_mask_rcnn_vitdet_b_100ep": 12.3,
+    "cascade_mask_rcnn_vitdet_l_100ep": 22.3,
+    "cascade_mask_rcnn_vitdet_h_75ep": 32.9,
+}
+PUBLISHED_RUN: dict[str, Any] = {"precision": "fp16", "gpu": "A100", "distributed": True}
 _CALL = (
     "import json, pathlib, runpy, sys, detectron2_source; detectron2_source.activate(); "
     "result = runpy.run_path(sys.argv[1])[sys.argv[2]](*json.loads(sys.argv[3])); print(); print(json.dumps(result))"

@@ -61,7 +61,9 @@ def budget_of(settings: Settings, card: Card | None) -> Budget | None:
     limit_bytes = settings.memory_limit_bytes
     if limit_bytes is not None and (card is None or limit_bytes <= card.usable_bytes):
         return Budget(limit_bytes, "train.memory_limit")
-    return card and Budget(card.budget_bytes if limit_bytes is None else card.usable_bytes, card.name)
+    if card is None:
+        return None
+    return Budget(card.budget_bytes if limit_bytes is None else card.usable_bytes, card.name)
 
 
 def freedom_of(job: Job, model: Trainable, world_size: int = 1) -> Freedom:

@@ -8,7 +8,7 @@ from memdet.config.tiers import Tuned
 from memdet.engine.costs import Costs
 from memdet.engine.planner import Budget, freedom_of, make_plan
 from memdet.engine.preset_job import PresetJob
-from memdet.execution import Target
+from memdet.execution import MemorySettings, Target
 from memdet.memory.limit import GIB
 
 
@@ -24,3 +24,10 @@ def tune(costs: Costs, budget_bytes: int) -> Tuned | None:
     reserved_gib, cost = round(plan.peak_reserved_bytes / GIB, 1), round(plan.relative_cost, 2)
     tuned = Tuned(plan.micro_batch_size, plan.checkpointing, plan.optimizer_state, reserved_gib, cost)
     return tuned if plan.fits else None
+
+
+def settings_of(tuned: Tuned, costs: Costs) -> MemorySettings:
+    recomputed = {"none": 0, "full": len(costs.model.recomputable())}.get(str(tuned.checkpointing), tuned.checkpointing)
+    return MemorySettings(
+        tuned.micro_batch_size, int(recomputed), "8bit" if tuned.optimizer_state == "8bit" else "fp32"
+    )

@@ -1,13 +1,15 @@
 """CPU tensors that have a shape and a size in bytes, but no memory of their own.
 
 `torch.empty` would not do: it is free only where the system overcommits, and Windows does not. All small blanks
-read from one shared pool of plausible numbers. Large ones cannot be read at all. Nothing may write to either.
+read from one shared pool of plausible numbers. Large ones cannot be read in place. Nothing may write to either.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +30,7 @@ def blank(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None
     elements = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     storage = torch._C._construct_storage_from_data_pointer(_pool(dtype).data_ptr(), _CPU, elements * dtype.itemsize)
     tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, stride)
-    if elements > READABLE_ELEMENTS:
+    if elements > READABLE_ELEMENTS and hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # CUDA builds
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _UNREADABLE)
     storage.is_blank = True  # type: ignore[attr-defined]
     return tensor
@@ -47,6 +49,25 @@ def filled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     elements = torch.Size(shape).numel()
     pool = _pool(dtype)[:elements]
     return pool.repeat(-(-elements // READABLE_ELEMENTS))[:elements].view(shape)
+
+
+def readable(tensor: Tensor) -> Tensor:
+    return tensor if is_readable(tensor) else filled(tensor.shape, tensor.dtype)
+
+
+@contextmanager
+def direct_reads_guarded() -> Iterator[None]:
+    """`tolist` and `numpy` read memory without passing any dispatch mode. Give them values for a large blank too."""
+
+    def guarded(read: Callable[..., Any]) -> Callable[..., Any]:
+        def method(tensor: Tensor, **options: Any) -> Any:
+            with _disable_current_modes():
+                return read(readable(tensor), **options)
+
+        return method
+
+    with patch.multiple(Tensor, tolist=guarded(Tensor.tolist), numpy=guarded(Tensor.numpy)):
+        yield
 
 
 def weightless_copy(model: Model) -> Model:

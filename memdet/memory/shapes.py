@@ -58,7 +58,7 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, (tuple, list)):
         return tuple(map(_key, value))
     if isinstance(value, (float, bool)):
-        return type(value), value  # 1, 1.0 and True are equal as keys, but promote differently
+        return type(value).__name__, value  # 1, 1.0 and True are equal as keys, but promote differently
     return None if isinstance(value, torch.Generator) else value
 
 

@@ -14,13 +14,27 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memdet.memory.blanks import READABLE_ELEMENTS, Model, blank, filled, is_blank, is_readable
+from memdet.memory.blanks import (
+    READABLE_ELEMENTS,
+    Model,
+    blank,
+    direct_reads_guarded,
+    filled,
+    is_blank,
+    is_readable,
+    readable,
+)
 from memdet.memory.ledger import tensors_in
 from memdet.memory.shapes import FLOP_FORMULAS, Layout, Outcome, outcome_of
 
 aten = torch.ops.aten
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 HEAVY = {"roi_align", "_roi_align_backward", "roi_pool", "_roi_pool_backward", "deform_conv2d"}
+# What these return or accept in half precision differs between the CPU's kernels and CUDA's.
+HEAVY |= {f"native_{kind}_norm{way}" for kind in ("layer", "group", "batch") for way in ("", "_backward")}
+HEAVY |= {"_softmax", "_softmax_backward_data"}
+# In half precision, the CPU's kernels refuse the fp32 statistics that the meta device gives them.
+HEAVY |= {"native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"}
 # A real operand steers a result only if it is not far smaller than the blank one: anchors do, a dropout mask does not.
 STEERING_RATIO = 16
 BUILD_ELEMENTS = 2**12  # while a model is built, what is larger than its anchor tables is a weight
@@ -144,7 +158,10 @@ class Skipping(TorchDispatchMode):
     def _stand_in(self, layout: Layout, traits: _Traits, inputs: list[Tensor]) -> Tensor:
         if layout.argument is not None:
             out = inputs[layout.argument]
-            return out if out.shape == layout.shape else out.set_(blank(layout.shape, layout.dtype, layout.stride))
+            if out.shape != layout.shape:
+                storage = blank(layout.shape, layout.dtype, layout.stride).untyped_storage()
+                out.set_(storage, 0, layout.shape, layout.stride)
+            return out
         if layout.dtype.is_floating_point or traits.factory or layout.shape.numel() > self.small:
             return blank(layout.shape, layout.dtype, layout.stride)
         # Indices and flags get memory, as code goes on to write to them. Of a sound tensor all is finite and none NaN.
@@ -152,7 +169,7 @@ class Skipping(TorchDispatchMode):
 
     def _nonzero(self, mask: Tensor) -> Tensor:
         if mask.numel() <= self.small:
-            return _readable(mask).nonzero()
+            return readable(mask).nonzero()
         # The cap for a vector. In a table, such as one of boxes against anchors, one entry for each along its length.
         shape = (max(mask.shape), mask.dim())
         return (filled if shape[0] <= self.small else blank)(shape, torch.int64)
@@ -173,18 +190,14 @@ def composite_kernel(operator: Any) -> Callable[..., Any]:
 
 def build_weightless(build: Callable[[], Model]) -> Model:
     """Build a model with blanks for its parameters. Unlike on the meta device, its small buffers keep their values."""
-    with torch.random.fork_rng(devices=[]), Skipping(BUILD_ELEMENTS):
+    with torch.random.fork_rng(devices=[]), direct_reads_guarded(), Skipping(BUILD_ELEMENTS):
         model = build()
     for parameter in model.parameters():
         parameter.data = blank(parameter.shape, parameter.dtype, parameter.stride())
     return model
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    return tensor if is_readable(tensor) else filled(tensor.shape, tensor.dtype)
-
-
 def _really(operator: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
     if not all(map(is_readable, inputs)):
-        args, kwargs = pytree.tree_map_only(Tensor, _readable, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, readable, (args, kwargs))
     return operator(*args, **kwargs)

@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from memdet.execution import Execution, Target
-from memdet.memory.blanks import READABLE_ELEMENTS
+from memdet.memory.blanks import READABLE_ELEMENTS, direct_reads_guarded
 from memdet.memory.kernels import as_on_cuda, cuda_substitutes
 from memdet.memory.ledger import Ledger, new_storages
 from memdet.memory.skipping import Skipping
@@ -40,11 +41,16 @@ class Recording:
 
 
 class Tracer(Skipping):
-    """Runs code on a weightless model, on the CPU, and records what the target would allocate."""
+    """Runs code on a weightless model, on the CPU, and records what the target would allocate.
 
-    def __init__(self, target: Target, small: int = READABLE_ELEMENTS) -> None:
+    Autograd sums a tensor's gradients in place, except under a dispatch mode such as this one. The recording undoes
+    that, unless the real run will be `metered` on the CPU, which takes a dispatch mode too.
+    """
+
+    def __init__(self, target: Target, small: int = READABLE_ELEMENTS, metered: bool = False) -> None:
         super().__init__(small)
         self.target = target
+        self._sums_in_place = not (metered and target.device == "cpu")
         self._part = ""
         self._ledger = _RecordingLedger()
         self._modules: list[str] = []
@@ -67,6 +73,7 @@ class Tracer(Skipping):
                 stack.enter_context(module.register_forward_hook(self._leave_module, always_call=True))
             if self.target.device == "cuda":
                 stack.enter_context(as_on_cuda(self.substitutes))
+            stack.enter_context(direct_reads_guarded())
             stack.enter_context(self)
             yield recording
         recording.flops = self.flops
@@ -92,11 +99,8 @@ class Tracer(Skipping):
             finally:
                 self._part = outer
 
-        Execution.run = marked  # type: ignore[method-assign,assignment]
-        try:
+        with patch.object(Execution, "run", marked):
             yield
-        finally:
-            Execution.run = run  # type: ignore[method-assign]
 
     def is_state(self, tensor: Tensor) -> bool:
         allocation = self._ledger.allocations.get(id(tensor.untyped_storage()))
@@ -108,6 +112,10 @@ class Tracer(Skipping):
         self._ledger.part = "" if in_backward else self._part
         for storage in new_storages(result, inputs):
             self._ledger.add(storage)
+        self._ledger.sum = None
+        is_sum = in_backward and operator is torch.ops.aten.add.Tensor and not torch.is_grad_enabled()
+        if is_sum and self._sums_in_place and result.untyped_storage().nbytes() == args[0].untyped_storage().nbytes():
+            self._ledger.sum = id(args[0].untyped_storage()), id(result.untyped_storage())
         if self.target.device == "cuda":
             self._add_workspaces(operator.overloadpacket.__name__, args, result, in_backward)
 
@@ -131,13 +139,19 @@ class _RecordingLedger(Ledger):
         self.recording = Recording()
         self.allocations: dict[int, Allocation] = {}
         self.label = self.part = ""
+        self.sum: tuple[int, int] | None = None  # the first term and the result, if the last operator summed gradients
 
     def born(self, key: int, size: int) -> None:
         self.allocations[key] = Allocation(size, self.label, self.part)
         self.recording.events.append((self.allocations[key], True))
 
     def died(self, key: int) -> None:
-        self.recording.events.append((self.allocations.pop(key), False))
+        allocation, events = self.allocations.pop(key), self.recording.events
+        if self.sum and self.sum[0] == key and events[-1:] == [(self.allocations.get(self.sum[1]), True)]:
+            events.pop()  # nothing else held the first term, so the sum would have been written over it
+            self.allocations[self.sum[1]] = allocation
+        else:
+            events.append((allocation, False))
 
 
 def _with_part_names(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -2,15 +2,7 @@
 
 import detectron2_source
 import pytest
-
-PUBLISHED_GIB = {
-    "mask_rcnn_vitdet_b_100ep": 10.9,
-    "mask_rcnn_vitdet_l_100ep": 20.9,
-    "mask_rcnn_vitdet_h_75ep": 31.5,
-    "cascade_mask_rcnn_vitdet_b_100ep": 12.3,
-    "cascade_mask_rcnn_vitdet_l_100ep": 22.3,
-    "cascade_mask_rcnn_vitdet_h_75ep": 32.9,
-}
+from detectron2_source import PUBLISHED_GIB, PUBLISHED_RUN
 
 pytestmark = [pytest.mark.detectron2_main, pytest.mark.slow]
 
@@ -20,8 +12,7 @@ def allocated_gib(runs):
 
 
 def test_the_six_vitdet_models_are_within_five_percent_and_b_does_not_fit_12_gb_at_batch_2():
-    published_run = {"precision": "fp16", "gpu": "A100", "distributed": True}
-    runs = [(name, published_run) for name in PUBLISHED_GIB]
+    runs = [(name, PUBLISHED_RUN) for name in PUBLISHED_GIB]
     runs.append(("mask_rcnn_vitdet_b_100ep", {"precision": "fp16", "gpu": "RTX 3060", "images": 2}))
     *predicted, at_batch_2 = detectron2_source.in_subprocess(allocated_gib, runs)
     assert predicted == pytest.approx(list(PUBLISHED_GIB.values()), rel=0.05)

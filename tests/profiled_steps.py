@@ -1,0 +1,24 @@
+"""Measuring a real CPU step with PyTorch's profiler, which shares nothing with memdet's tracer."""
+
+from itertools import accumulate
+
+from torch.profiler import ProfilerActivity, profile
+
+from memdet.engine.job import Job
+from memdet.engine.optimizer import build_optimizer
+from memdet.engine.step import Learner
+from memdet.execution import MemorySettings, Target
+
+
+def profiled_peak_bytes(job: Job, memory: MemorySettings) -> int:
+    """Return the most that the CPU's allocator has handed out at once, from building the model to its first update."""
+    samples = job.worst_samples(memory.micro_batch_size)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        model = job.build_model()
+        optimizer = build_optimizer(job.config.optimizer, model, memory.optimizer_state)
+        learner = Learner.of(model, optimizer, Target(), job.settings.clip_grad_norm)
+        learner.accumulate(samples, model.normalisers(samples), memory, worst_case=True)
+        learner.update()
+        del model, optimizer, learner  # or a later profile would see them freed
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
