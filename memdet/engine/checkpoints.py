@@ -69,7 +69,7 @@ def unwritable(path: Path, error: BaseException) -> MemdetError:
 
 def read_last_checkpoint(folder: Path) -> Checkpoint | None:
     """Return the newest checkpoint that is whole, or None if the folder has none at all."""
-    notes = []
+    notes: list[str] = []
     for path in reversed(checkpoints_in(folder).values()):
         if (content := _read(path)) is not None:
             return Checkpoint(path, content, _latest_progress(folder, Progress(**content["progress"])), notes)
