@@ -1,9 +1,9 @@
 """The published COCO recipes, as edits to a fine-tuning preset. Each returns its `lr_multiplier`."""
 
-from memdet.data.transforms import ScaleJitter
 from omegaconf import DictConfig
 
 from memdet.config import LazyCall as L
+from memdet.data.transforms import ScaleJitter
 from memdet.engine.schedule import warmup_cosine, warmup_steps
 
 

@@ -2,8 +2,8 @@
 
 from .vitdet_b import dataloader, lr_multiplier, model, optimizer, train
 
-model.update(width=384, heads=6, position_grid=37, class_token=True, global_up_to=640, drop_path=0.0)
-model.update(channels=128, anchor_size=None, rpn_convs=1, pre_nms_topk=[1000, 1000], post_nms_topk=[500, 500])
+model.update(width=384, heads=6, position_grid=37, class_token=True, taps=4, global_up_to=640, drop_path=0.0)
+model.update(channels=128, anchor_size=24, rpn_convs=1, pre_nms_topk=[1000, 1000], post_nms_topk=[500, 500])
 model.update(roi_samples=128, box_convs=0, box_fcs=[512, 512], mask_convs=2, mask_channels=64)
 model.update(coco_weights="", backbone_weights="facebook/dinov2-small", square_pad=False)
 
@@ -12,6 +12,6 @@ dataloader.train.augmentation.update(min_scale=0.7, max_scale=1.3, keep_aspect=T
 
 # New heads need a high rate, and DINOv2's features survive only a low one.
 optimizer.lr = 6e-4
-optimizer.params.update(layer_decay=0.9, backbone_factor=0.08)
+optimizer.params.update(layer_decay=0.8, backbone_factor=0.06)
 optimizer.weight_decay = 0.05
 train.update(init_checkpoint="backbone", image_size=640)

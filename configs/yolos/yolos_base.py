@@ -1,8 +1,7 @@
 """YOLOS-base, for fine-tuning."""
 
-from memdet.data.transforms import ShortSideJitter
-
 from memdet.config import LazyCall as L
+from memdet.data.transforms import ShortSideJitter
 from memdet.models.yolos import Yolos, YolosSpec
 
 from ..common.data import dataloader

@@ -20,8 +20,9 @@ SPLITS = {"train": 1500, "val": 100}
 SIDE = 128
 OVERSAMPLING = 2
 LEAST_VISIBLE_SHARE = 0.6
-# Each outline as radii at evenly spaced angles. Colour says nothing about the class.
+# Each outline as radii at evenly spaced angles.
 SHAPES = {"disc": [1.0] * 24, "triangle": [1.2] * 3, "star": [1.2, 0.5] * 5}
+HUE_SPREAD = 0.4  # of the colour wheel, around each class's own hue: the ranges overlap, so colour is only a hint
 
 
 def demo_dataset() -> Path:
@@ -77,7 +78,12 @@ def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[tuple[int, np.nd
         mask = np.asarray(stencil.reduce(OVERSAMPLING)) > 127
         covered = [(other, visible & ~mask) for other, visible in objects]
         if all(left.sum() >= LEAST_VISIBLE_SHARE * area for (_, left), area in zip(covered, whole_areas, strict=True)):
-            draw.polygon(outline, _colour(rng, 0.75, 1.0), outline=(15, 15, 15), width=OVERSAMPLING)
+            draw.polygon(
+                outline,
+                _colour(rng, 0.75, 1.0, category / len(SHAPES), HUE_SPREAD),
+                outline=(15, 15, 15),
+                width=OVERSAMPLING,
+            )
             objects, whole_areas = [*covered, (category + 1, mask)], [*whole_areas, mask.sum()]
     noisy = np.asarray(picture.reduce(OVERSAMPLING)) + rng.normal(0, 4, (SIDE, SIDE, 3))
     return Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), objects
@@ -90,8 +96,12 @@ def _outline(radii: list[float], side: int, rng: np.random.Generator) -> list[tu
     return [(x + size * r * math.cos(a), y + size * r * math.sin(a)) for r, a in zip(radii, angles, strict=True)]
 
 
-def _colour(rng: np.random.Generator, darkest: float, brightest: float) -> tuple[int, ...]:
-    shares = colorsys.hsv_to_rgb(rng.uniform(), rng.uniform(0.2, 0.9), rng.uniform(darkest, brightest))
+def _colour(
+    rng: np.random.Generator, darkest: float, brightest: float, hue: float = 0, spread: float = 1
+) -> tuple[int, ...]:
+    shares = colorsys.hsv_to_rgb(
+        (hue + spread * (rng.uniform() - 0.5)) % 1, rng.uniform(0.2, 0.9), rng.uniform(darkest, brightest)
+    )
     return tuple(round(255 * share) for share in shares)
 
 

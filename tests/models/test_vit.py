@@ -123,6 +123,14 @@ def test_the_self_check_falls_back_when_the_kernel_ignores_the_positions(precisi
     assert tiny.model().checked_target(Target(precision=precision)).attention == "chunked"
 
 
+def test_taps_sum_the_normalised_outputs_of_evenly_spaced_blocks():
+    vit, outputs = tiny.model(depth=6, taps=3, class_token=True).backbone.net.eval(), []
+    for block in vit.blocks:
+        block.register_forward_hook(lambda _, __, output: outputs.append(output[:, 1:]))
+    found = vit(torch.randn(1, 3, 32, 48), Execution())
+    torch.testing.assert_close(found.flatten(2).mT, sum(F.layer_norm(outputs[index], (32,)) for index in (1, 3, 5)))
+
+
 def test_drop_path_drops_at_its_rate_and_scales_what_it_keeps():
     vit = tiny.model(depth=2, drop_path=0.25).backbone.net
     with torch.no_grad():

@@ -180,7 +180,7 @@ def test_vitdet_s_starts_with_dinov2s_features(real_data):
     import memdet
     from memdet.models.inputs import normalised_batch
 
-    model = instantiate(load_preset("vitdet_s").model).eval()
+    model = instantiate(load_preset("vitdet_s").model, taps=0).eval()
     model.load_pretrained("backbone", list("abc"))
     dino = Dinov2Model.from_pretrained("facebook/dinov2-small").eval()
     image = torch.tensor(memdet.read_image(min((real_data / "microcontrollers/test").glob("*.jpg")))).permute(2, 0, 1)

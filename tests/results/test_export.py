@@ -35,7 +35,10 @@ def documented_detect():
         ("vitdet", {"depth": 2, "box_convs": 1}, (200, 110)),  # another shape than it was exported with
         ("yolos", {}, (300, 400)),
         pytest.param(
-            "cascade", {"square_pad": False, "masks": False, "class_token": True}, (300, 400), marks=pytest.mark.slow
+            "cascade",
+            {"square_pad": False, "masks": False, "class_token": True, "taps": 2},
+            (300, 400),
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -115,14 +118,15 @@ def test_detectron2s_main_branch_runs_the_export_and_finds_the_same(tmp_path):
         "masks": False,
         "rpn_convs": 1,
         "box_convs": 0,
-        "anchor_size": None,
+        "anchor_size": 12.5,
+        "taps": 2,
         "image_size": 100,
     }
     cases = [
         ("cascade", {}),
         ("vitdet", light),
         ("vitdet", {"image_size": 100, "mask_convs": 0}),
-        ("vitdet", {"class_token": True, "square_pad": False}),
+        ("vitdet", {"class_token": True, "taps": 2, "square_pad": False}),
         ("vitdet", {}),
     ]
     classes = ["it's", "${oc.env:HOME}", "狗"]

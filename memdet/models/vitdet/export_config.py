@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from memdet.models.inputs import PATCH, PIXEL_MEAN, PIXEL_STD
-from memdet.models.vitdet.export_subclasses import CLASS_TOKEN_VIT, PADDED_PYRAMID
+from memdet.models.vitdet.export_subclasses import CLASS_TOKEN_VIT, PADDED_PYRAMID, TAPPED_VIT
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.layers import NORM_EPS
 from memdet.models.vitdet.pyramid import STRIDES
@@ -39,14 +39,22 @@ from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
 
 def lazy_config(spec: ViTDetSpec, classes: Sequence[str]) -> str:
     parts = (_backbone(spec), _proposal_generator(spec), _roi_heads(spec), _top_level(spec, classes))
-    subclasses = (CLASS_TOKEN_VIT if spec.class_token else "", "" if spec.square_pad else PADDED_PYRAMID)
+    subclasses = (
+        CLASS_TOKEN_VIT if spec.class_token else "",
+        TAPPED_VIT.format(base=_untapped_vit(spec), blocks=spec.tapped_blocks) if spec.taps else "",
+        "" if spec.square_pad else PADDED_PYRAMID,
+    )
     return re.sub(r"\n{4,}", "\n\n\n", "".join((_IMPORTS, *subclasses, *parts)))
+
+
+def _untapped_vit(spec: ViTDetSpec) -> str:
+    return "ClassTokenViT" if spec.class_token else "ViT"
 
 
 def _backbone(spec: ViTDetSpec) -> str:
     return f"""
 backbone = L({"SimpleFeaturePyramid" if spec.square_pad else "PaddedPyramid"})(
-    net=L({"ClassTokenViT" if spec.class_token else "ViT"})(
+    net=L({"TappedViT" if spec.taps else _untapped_vit(spec)})(
         img_size={spec.image_size},
         patch_size={PATCH},
         embed_dim={spec.width},
@@ -76,7 +84,7 @@ proposal_generator = L(RPN)(
         in_channels={spec.channels}, num_anchors={len(ASPECT_RATIOS)}, conv_dims={[-1] * spec.rpn_convs}
     ),
     anchor_generator=L(DefaultAnchorGenerator)(
-        sizes={[[spec.smallest_anchor * 2**level] for level in range(len(STRIDES))]},
+        sizes={[[spec.anchor_size * 2**level] for level in range(len(STRIDES))]},
         aspect_ratios={list(ASPECT_RATIOS)},
         strides={list(STRIDES)},
         offset=0.0,
@@ -136,7 +144,7 @@ def pooler(side):
         scales=[1 / 4, 1 / 8, 1 / 16, 1 / 32],
         sampling_ratio=0,
         pooler_type="ROIAlignV2",
-        canonical_box_size={7 * spec.smallest_anchor},
+        canonical_box_size={7 * spec.anchor_size},
     )
 
 

@@ -71,7 +71,7 @@ class FixedShapeViTDet(nn.Module):
         return refined.transpose(0, 1).expand(self.spec.num_classes, -1, -1), torch.stack(stage_scores).mean(0)
 
     def _pool(self, levels: list[Tensor], boxes: Tensor, side: int) -> Tensor:
-        own_level = level_of(boxes, self.spec.smallest_anchor)[:, None]
+        own_level = level_of(boxes, self.spec.anchor_size)[:, None]
         pooled = boxes.new_zeros(())
         for index in range(POOLED_LEVELS):
             # On the other levels a box is made empty, which costs no samples.

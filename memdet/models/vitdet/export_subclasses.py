@@ -9,10 +9,35 @@ class PaddedPyramid(SimpleFeaturePyramid):
 
 """
 
+TAPPED_VIT = '''
+
+class TappedViT({base}):
+    """The same parameters. It gives the sum of some blocks' normalised outputs instead of the last one's."""
+
+    tapped_blocks = {blocks}
+
+    def forward(self, images):
+        outputs = []
+        blocks = [self.blocks[index] for index in self.tapped_blocks]
+        hooks = [block.register_forward_hook(lambda _, __, output: outputs.append(output)) for block in blocks]
+        last = super().forward(images)["last_feat"]
+        for hook in hooks:
+            hook.remove()
+        height, width = last.shape[2:]
+        tokens = sum(torch.nn.functional.layer_norm(output, output.shape[-1:]) for output in outputs).flatten(1, -2)
+        return {{"last_feat": tokens[:, -height * width :].unflatten(1, (height, width)).permute(0, 3, 1, 2)}}
+
+'''
+
 CLASS_TOKEN_VIT = '''
 
 class ClassTokenViT(ViT):
     """The same parameters. The first row of pos_embed is a token that sees every patch and that every window sees."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        for block in self.blocks:
+            block.forward = partial(self.run_block, block)
 
     def forward(self, images):
         patches = self.patch_embed(images)
@@ -20,9 +45,12 @@ class ClassTokenViT(ViT):
         patches = patches + utils.get_abs_pos(self.pos_embed, True, grid)
         tokens = torch.cat([self.pos_embed[:, :1].expand(len(patches), -1, -1), patches.flatten(1, 2)], 1)
         for block in self.blocks:
-            tokens = tokens + block.drop_path(self.attend(block.attn, block.norm1(tokens), grid, block.window_size))
-            tokens = tokens + block.drop_path(block.mlp(block.norm2(tokens)))
+            tokens = block(tokens, grid)
         return {"last_feat": tokens[:, 1:].unflatten(1, grid).permute(0, 3, 1, 2)}
+
+    def run_block(self, block, tokens, grid):
+        tokens = tokens + block.drop_path(self.attend(block.attn, block.norm1(tokens), grid, block.window_size))
+        return tokens + block.drop_path(block.mlp(block.norm2(tokens)))
 
     @staticmethod
     def attend(attn, tokens, grid, window):

@@ -76,7 +76,7 @@ class ViTDet(DetectionModel):
         anchors = self.proposal_generator.anchors(levels)
         losses = self.proposal_generator.losses(levels, torch.cat(anchors), truths)
         proposals = self.proposal_generator.propose(levels, anchors, [truth.size for truth in truths], execution)
-        pooler = Pooler(levels, self.spec.smallest_anchor, execution.worst_case)
+        pooler = Pooler(levels, self.spec.anchor_size, execution.worst_case)
         losses |= self.roi_heads.losses(pooler, proposals, truths, execution)
         return {name: loss / normalisers[0] for name, loss in losses.items()}
 
@@ -100,5 +100,5 @@ class ViTDet(DetectionModel):
         levels = self.backbone(pixels, execution)
         anchors = self.proposal_generator.anchors(levels)
         (proposals,) = self.proposal_generator.propose(levels, anchors, [size], execution)
-        pooler = Pooler(levels, self.spec.smallest_anchor, execution.worst_case)
+        pooler = Pooler(levels, self.spec.anchor_size, execution.worst_case)
         return self.roi_heads.detect(pooler, proposals, size, execution)

@@ -1,4 +1,4 @@
-"""The simple feature pyramid: every level comes from the ViT's last map alone."""
+"""The simple feature pyramid: every level comes from the ViT's one map."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,10 @@ class Pyramid(nn.Module):
         width = spec.width
 
         def double(channels: int) -> nn.Module:
-            return nn.ConvTranspose2d(channels, channels // 2, kernel_size=2, stride=2)
+            layer = nn.ConvTranspose2d(channels, channels // 2, kernel_size=2, stride=2)
+            # Start as plain upsampling (ICNR, Aitken et al. 2017), or the heads must first unlearn a checkerboard.
+            layer.weight.data.copy_(layer.weight.data[..., :1, :1].clone())
+            return layer
 
         def level(channels: int, *rescale: nn.Module) -> nn.Sequential:
             convs = NormedConv(channels, spec.channels, 1), NormedConv(spec.channels, spec.channels, 3)

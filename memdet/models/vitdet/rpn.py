@@ -72,7 +72,7 @@ class RPN(nn.Module):
         like = self.rpn_head.anchor_deltas.weight
         anchors = []
         for index, (level, stride) in enumerate(zip(levels, STRIDES, strict=True)):
-            size = self.spec.smallest_anchor * 2**index
+            size = self.spec.anchor_size * 2**index
             halves = [(size / ratio**0.5 / 2, size * ratio**0.5 / 2) for ratio in ASPECT_RATIOS]
             shapes = upload(torch.tensor([(-x, -y, x, y) for x, y in halves], dtype=like.dtype), like.device)
             steps = [torch.arange(side, device=like.device) * stride for side in level.shape[2:]]

@@ -20,10 +20,11 @@ class ViTDetSpec(Spec):
     global_up_to: int = 0  # up to this image_size, no block uses windows
     position_grid: int = 14  # side of the absolute position table
     class_token: bool = False  # not in the published ViTDet; without it, DINOv2's features fall apart
+    taps: int = 0  # nor is this; DINOv2's last block alone has lost the detail that small objects need
     drop_path: float = 0.1
 
     channels: int = 256
-    anchor_size: float | None = 32  # on the finest level, doubling with each; None follows image_size
+    anchor_size: float = 32  # on the finest level, doubling with each
     rpn_convs: int = 2
     anchor_samples: int = 256
     pre_nms_topk: tuple[int, int] = (2000, 1000)  # per level, in training and testing
@@ -43,18 +44,18 @@ class ViTDetSpec(Spec):
         self.require_at_least(4, "width", "anchor_samples", "roi_samples")
         self.require_at_least(1, "position_grid", "channels", "rpn_convs", "pre_nms_topk", "post_nms_topk")
         self.require_at_least(1, "box_fcs", "mask_channels")
-        self.require_at_least(0, "window_size", "global_blocks", "global_up_to", "box_convs", "mask_convs")
+        self.require_at_least(0, "window_size", "global_blocks", "global_up_to", "taps", "box_convs", "mask_convs")
         self.require_fraction("drop_path", "score_threshold", "nms_threshold")
-        if self.anchor_size is not None and self.anchor_size <= 0:
-            raise ConfigError(f"model.anchor_size is {self.anchor_size}, but must be positive, or None.")
+        if not isinstance(self.anchor_size, int | float) or self.anchor_size <= 0:
+            raise ConfigError(f"model.anchor_size is {self.anchor_size}, but must be a positive number.")
         for name in ("pre_nms_topk", "post_nms_topk"):
             if len(getattr(self, name)) != 2:
                 raise ConfigError(f"model.{name} takes two numbers, for training and testing, such as [2000,1000].")
 
     @property
-    def smallest_anchor(self) -> float:
-        # Smaller inputs get smaller anchors, with the largest at two thirds of the image.
-        return self.anchor_size or min(max(self.image_size / 24, 8), 32)
+    def tapped_blocks(self) -> list[int]:
+        """The evenly spaced blocks whose outputs are normalised and summed; none if the last is taken as it is."""
+        return sorted({-(-tap * self.depth // self.taps) - 1 for tap in range(1, self.taps + 1)})
 
     def window_of(self, block: int) -> int:
         """Return the side of a block's attention window, or 0 if it attends globally."""

@@ -64,6 +64,7 @@ class ViT(nn.Module):
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
         self.position_grid, self.class_token = spec.position_grid, spec.class_token
+        self.tapped_blocks = spec.tapped_blocks
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, spec.width, PATCH, PATCH)))
         # The first row is the class token. Models without one keep it for the checkpoints' shape.
         self.pos_embed = nn.Parameter(torch.empty(1, 1 + spec.position_grid**2, spec.width).normal_(std=0.02))
@@ -86,10 +87,15 @@ class ViT(nn.Module):
                 return list(range(len(pixels)))
             return [image for image, stream in enumerate(streams) if stream.random() >= rate]
 
+        tapped = None
         for index, block in enumerate(self.blocks):
             assert isinstance(block, Block)
             attending, mixing = survivors(block.drop_path), survivors(block.drop_path)
             tokens = execution.run(f"block{index}", block, tokens, grid, attending, mixing, execution.target)
+            if index in self.tapped_blocks:
+                normalised = F.layer_norm(tokens, tokens.shape[-1:])
+                tapped = normalised if tapped is None else tapped + normalised
+        tokens = tokens if tapped is None else tapped
         return tokens[:, int(self.class_token) :].unflatten(1, grid).contiguous().permute(0, 3, 1, 2)
 
     def _positions(self, height: int, width: int) -> Tensor:

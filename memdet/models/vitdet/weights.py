@@ -31,8 +31,9 @@ def load_vitdet(model: nn.Module, spec: ViTDetSpec, source: str, classes: Sequen
         fresh = {name for name in own if not name.startswith(VIT) or ".rel_pos_" in name}
         notes = ["The weights are a backbone alone: the pyramid and the heads start from random values."]
     else:
-        if (theirs := pretrained.config.get("class_token", spec.class_token)) != spec.class_token:
-            raise WeightsError(f"{pretrained.name} was trained with model.class_token={theirs}. Set the same.")
+        for name in ("class_token", "taps"):  # these change what the same tensors compute
+            if (theirs := pretrained.config.get(name, getattr(spec, name))) != getattr(spec, name):
+                raise WeightsError(f"{pretrained.name} was trained with model.{name}={theirs}. Set the same.")
         tensors = {name: value for name, value in pretrained.tensors.items() if not name.startswith(NOT_WEIGHTS)}
         fresh, notes = _adapt_heads(tensors, own, pretrained, spec, classes)
     if _resize_positions(tensors, own, spec):
