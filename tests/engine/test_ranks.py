@@ -17,8 +17,10 @@ from run_checks import before_call, float64, killed_at, metrics, output_of, pyth
 import memdet
 from memdet.cli import main
 from memdet.engine import equipping, preset_job
+from memdet.engine.hardware import device_of_rank
+from memdet.engine.launching import Machines
 from memdet.engine.step import Learner
-from memdet.errors import DataError, MemdetError
+from memdet.errors import ConfigError, DataError, MemdetError
 
 RECIPE = {
     "dataloader.train.total_batch_size": 5,
@@ -122,6 +124,18 @@ def test_the_plan_knows_the_shards_and_each_gpus_share_of_the_batch(selection, t
     assert (one.micro_batch_size, two.micro_batch_size) == (5, 3)
     assert two.breakdown["optimizer"] == pytest.approx(one.breakdown["optimizer"] / 2, rel=0.01)
     assert two.breakdown["gradients"] == one.breakdown["gradients"]
+
+
+def test_each_rank_takes_its_own_card(monkeypatch):
+    current = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    assert [device_of_rank("auto", Machines(2, 2, 1).team_of(1))] == current == [torch.device("cuda", 1)]
+    with pytest.raises(ConfigError, match="PyTorch finds 2"):
+        device_of_rank("auto", Machines(3).team_of(0))
+    with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
+        device_of_rank("cuda:1", Machines(2).team_of(0))
 
 
 def test_one_gpu_makes_no_process_group(selection, tmp_path, monkeypatch):
