@@ -157,5 +157,6 @@ def _sample_proposals(heads: Any, current: CurrentPass, objects: Tensor, kinds: 
     """In the worst case the share of foreground RoIs is full, as a trained model fills it from a few objects."""
     if current.execution.worst_case:
         cap = int(heads.batch_size_per_image * heads.positive_fraction)
-        kinds = (torch.arange(len(kinds), device=kinds.device) < cap).to(kinds.dtype)
+        # From the end, where the objects' own boxes are: a keypoint head drops the RoIs that hold no keypoint.
+        kinds = (torch.arange(len(kinds), device=kinds.device) >= len(kinds) - cap).to(kinds.dtype)
     return type(heads)._sample_proposals(heads, objects, kinds, *rest)
