@@ -39,6 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemdetError as error:
         print(f"memdet: {error}", file=sys.stderr)
         return error.exit_status
+    except RuntimeError as error:
+        from memdet.memory.limit import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        advice = "Close what else uses the card (`memdet doctor` shows what is free), or take a smaller preset."
+        print(f"memdet: Out of memory. {str(error).partition(' If reserved')[0]}\n{advice}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return INTERRUPTED
 

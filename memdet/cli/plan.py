@@ -56,7 +56,7 @@ def describe(plan: "Plan") -> str:
         "disk": f"up to {format_size(plan.disk_bytes)} of checkpoints and weights",
     }
     rows = [
-        f"  {_mark(label)}  {label.replace('/', ': '):<34}{format_size(size):>12}{size / plan.budget_bytes:>7.0%}"
+        f"  {_mark(label)}  {label.replace('/', ': '):<34}{format_size(size):>12}{size / max(plan.budget_bytes, 1):>7.0%}"
         for label, size in plan.breakdown.items()
     ]
     verdict = f"{plan.name} fits." if plan.fits else refusal(plan)

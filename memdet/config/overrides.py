@@ -67,6 +67,8 @@ def apply_override(config: DictConfig, key: str, value: Any, foreign: bool = Fal
         raise ConfigError(f"Unknown key '{key}'.{_suggestion(config, key, foreign)}")
     if OmegaConf.is_interpolation(node, last) and key.endswith(".image_size") and key != "train.image_size":
         raise ConfigError(f"{key} follows train.image_size, the one setting for input size. Set that instead.")
+    if value is None and node[last] is not None and not foreign and not key.startswith("train."):
+        raise ConfigError(f"{key} cannot be None.")
     # Many of detectron2's arguments take one number or several.
     if not (foreign and {_kind(node[last]), _kind(value)} == {"a number", "a list"}):
         _check_kind(key, node[last], value)

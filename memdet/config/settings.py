@@ -107,6 +107,8 @@ class _Keys:
             return None if value == "auto" else value
         if not _is_number(value) or value != int(value) or value < least:
             raise _refusal(key, value, [*words, f"a whole number of at least {least}"])
+        if value >= 2**63:
+            raise ConfigError(f"{key} is {value}, which is too large.")
         return int(value)
 
     def number(self, key: str, least: float | None = None, optional: bool = False) -> Any:

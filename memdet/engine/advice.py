@@ -14,7 +14,7 @@ from memdet.config.selection import Resolved
 from memdet.engine.costs import Costs
 from memdet.engine.job import Job
 from memdet.engine.planner import Plan, freedom_of, released
-from memdet.engine.preset_job import PresetJob
+from memdet.engine.preset_job import PROPOSAL_CAPS, PresetJob
 from memdet.execution import MemorySettings
 from memdet.memory.cards import smallest_card_gb
 from memdet.memory.choosing import Freedom
@@ -121,7 +121,7 @@ def _smaller_presets(job: PresetJob) -> Iterator[tuple[str, Job]]:
     name = job.name
     while name := NEXT_SMALLER.get(name, ""):
         config = load_preset(name)
-        for key in {"num_classes", "masks", "max_detections"} & set(job.config.model):
+        for key in {"num_classes", "masks", "max_detections", *PROPOSAL_CAPS} & set(job.config.model):
             config.model[key] = job.config.model[key]
         config.train.checkpointing = job.config.train.checkpointing
         config.train.image_size = size = min(config.train.image_size, job.config.train.image_size)

@@ -15,7 +15,7 @@ from memdet.errors import DoesNotFitError
 from memdet.execution import MemorySettings, Target
 from memdet.memory.cards import Card, find_card, installed_card
 from memdet.memory.choosing import Freedom
-from memdet.memory.limit import format_size
+from memdet.memory.limit import MIB, format_size
 from memdet.models.protocol import DetectionModel, Trainable
 
 CPU_PIXELS_PER_PASS, CPU_IMAGES_PER_PASS = 2**20, 8
@@ -52,7 +52,7 @@ def fit(
         borrowed = named if present is None and settings.memory_limit_bytes is None else None
         try:
             costs = Costs(job, target_for(settings, borrowed.capability) if borrowed else target, world_size)
-            plan = _plan(costs, freedom, budget, world_size)
+            plan = _plan(costs, freedom, budget, world_size, present.usable_bytes if present else None)
         except Exception as error:  # someone else's model may do anything with the values that a trace leaves out
             if isinstance(error, DoesNotFitError) or isinstance(model, DetectionModel):
                 raise
@@ -73,8 +73,10 @@ def pick_preset(gpu: str, device: str) -> tuple[str, str]:
     card = find_card(gpu) if chosen is None else installed_card(chosen.index) if chosen.type == "cuda" else None
     if card is None:
         return "vitdet_s", "there is no GPU, and it is the one that learns in reasonable time on a CPU"
-    reason = f"it is the one recommended for a budget of {format_size(card.budget_bytes)} ({card.name})"
-    return recommended_for(card.budget_bytes), reason
+    # By the card's size and not by what is free just now, so that the same command always means the same model.
+    budget_bytes = card.idle_budget_bytes
+    reason = f"it is the one recommended for a budget of {format_size(budget_bytes)} ({card.name})"
+    return recommended_for(budget_bytes), reason
 
 
 def _unplanned(freedom: Freedom, image_size: int | None) -> MemorySettings:
@@ -101,7 +103,7 @@ def _budget(settings: Settings, named: Card | None, present: Card | None) -> tup
     return real, [*notes, f"That is less than --gpu {settings.gpu} stands for, so the plan follows the real card."]
 
 
-def _plan(costs: Costs, freedom: Freedom, budget: Budget, world_size: int) -> Plan:
+def _plan(costs: Costs, freedom: Freedom, budget: Budget, world_size: int, usable_bytes: int | None) -> Plan:
     """Refuse only what recovery could not save either. Where the user has set everything, the probe decides."""
     plan = make_plan(costs, freedom, budget, world_size)
     where = "reserved" if plan.device == "cuda" else "live tensors"
@@ -115,7 +117,11 @@ def _plan(costs: Costs, freedom: Freedom, budget: Budget, world_size: int) -> Pl
         return replace(plan, notes=[note, *(eight_bit if chose_8bit else [])])
     fallback = make_plan(costs, released(freedom), budget, world_size)
     if not fallback.fits and not _all_set(freedom):
-        raise DoesNotFitError(refusal(replace(fallback, options=options(costs, released(freedom), budget.size_bytes))))
+        ways_out = options(costs, released(freedom), budget.size_bytes)
+        if usable_bytes and fallback.peak_reserved_bytes <= usable_bytes:
+            limit = f"train.memory_limit={usable_bytes // MIB}MiB"
+            ways_out.insert(0, f"{limit}: it fits what is free now, with less left for the desktop")
+        raise DoesNotFitError(refusal(replace(fallback, options=ways_out)))
     warning = "The settings that you gave are kept. If memory runs out, the step is redone in smaller pieces."
     return replace(plan, optimizer_state=fallback.optimizer_state, notes=[f"{note} {warning}"])
 

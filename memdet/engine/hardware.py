@@ -4,11 +4,13 @@ import torch
 
 from memdet.config.settings import Settings
 from memdet.engine.team import Team
-from memdet.errors import ConfigError
+from memdet.errors import ConfigError, MemdetError
 from memdet.execution import Precision, Target
+from memdet.memory.cards import driver_cards
+from memdet.memory.diagnosis import diagnose
 from memdet.results.hardware import NATIVE_BF16, choose_device
 
-__all__ = ["choose_device", "device_of_rank", "target_for", "target_of_device"]
+__all__ = ["choose_device", "device_of_rank", "target_for", "target_of_device", "unused_card_warning"]
 
 
 def device_of_rank(name: str, team: Team) -> torch.device:
@@ -22,7 +24,14 @@ def device_of_rank(name: str, team: Team) -> torch.device:
         device = torch.device("cuda", team.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        if problem := diagnose():
+            raise MemdetError(problem)
     return device
+
+
+def unused_card_warning(name: str, device: torch.device) -> str | None:
+    """Say why `auto` came to the CPU on a machine that has a card."""
+    return diagnose() if name == "auto" and device.type == "cpu" and driver_cards() else None
 
 
 def target_for(settings: Settings, capability: tuple[int, int] | None) -> Target:

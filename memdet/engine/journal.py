@@ -20,12 +20,17 @@ METRICS_FILE, LOG_FILE = "metrics.json", "log.txt"
 HEADLINE_SCORES = ("AP", "AP50", "AP75")
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit, before the run is saved: Ctrl-C ends `tee` first
+
+
 class Journal:
     """On a terminal, a progress bar under the messages; in a pipe, plain lines. Only the leader's prints or writes."""
 
     def __init__(self, folder: Path | None, team: Team) -> None:
         self.folder, self.team = folder if team.is_leader else None, team
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not team.is_leader)
+        self.console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not team.is_leader)
         self._unheard: list[str] = []
         self._unwritten: dict[str, str] = {}
         columns = TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn()
@@ -34,7 +39,7 @@ class Journal:
 
     def say(self, message: str) -> None:
         with suppress(OSError):  # a closed terminal must not keep the run from being saved
-            self.console.print(message)
+            self.console.print(message.encode(self.console.encoding, "backslashreplace").decode(self.console.encoding))
         self._log(message)
 
     def say_own(self, message: str) -> None:

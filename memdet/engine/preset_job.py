@@ -24,6 +24,7 @@ from memdet.results.report import Reporter
 from memdet.structures import MaskCrop, Sample
 
 TYPICAL_OBJECTS = 100  # in the densest image, when there is no data to ask
+PROPOSAL_CAPS, PROPOSALS_PER_DETECTION = ("pre_nms_topk", "post_nms_topk"), 2
 DETECTION_MARGIN = 1.25  # detections allowed per object of the densest image
 
 
@@ -153,6 +154,8 @@ class PresetJob(Job):
             model.masks = False
         if "model.max_detections" not in explicit and data.most_objects > model.get("max_detections", math.inf):
             model.max_detections = math.ceil(DETECTION_MARGIN * data.most_objects)
+            for key in [key for key in PROPOSAL_CAPS if key in model and f"model.{key}" not in explicit]:
+                model[key] = [max(cap, PROPOSALS_PER_DETECTION * model.max_detections) for cap in model[key]]
             self.notes.append(
                 f"The densest image has {data.most_objects} objects, so up to {model.max_detections} are detected "
                 "and scored per image (model.max_detections)."

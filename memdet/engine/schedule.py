@@ -19,6 +19,8 @@ LEAST_WARMUP_STEPS, LARGEST_FLOOR_SHARE = 20, 0.25
 
 def warmup_cosine(max_iter: int, warmup_share: float = 0.05, final: float = 0.01) -> ParamScheduler:
     """Rise linearly, then fall along a cosine to `final`."""
+    if not 0 <= final <= 1:
+        raise ConfigError(f"lr_multiplier.final is {final}, but is a share of the rate: 0 to 1.")
     return _with_warmup(CosineParamScheduler(1.0, final), max_iter, warmup_share)
 
 

@@ -34,6 +34,7 @@ def open_together(resolved: Resolved, team: Team) -> Job:
     job = open_job(resolved, progress=team.local_rank == 0)
     job.team, settings = team, job.settings
     facts = {
+        "the model": (job.name, settings.image_size, settings.freeze_blocks),
         "the classes": list(job.classes),
         "the images or labels": job.data_fingerprints(),
         "the recipe": (settings.total_batch_size, settings.max_iter, settings.seed, job.config.optimizer.lr),
@@ -44,7 +45,7 @@ def open_together(resolved: Resolved, team: Team) -> Job:
     for rank, theirs in enumerate(ranks):
         if differing := [name for name in facts if theirs[name] != ranks[0][name]]:
             raise ConfigError(
-                f"Ranks 0 and {rank} differ in {differing[0]}. Give each machine the same command and data."
+                f"Ranks 0 and {rank} differ in {differing[0]}. Give each machine the same command, --preset and data."
             )
     return job
 

@@ -40,6 +40,11 @@ def deferring_signals(speak: bool) -> Iterator[StopRequest]:
         if request.number == number == signal.SIGINT:
             raise KeyboardInterrupt
         request.number = number
+        if hasattr(signal, "SIGCHLD"):
+            # The signal may reach torch's loader workers too, and its handler for their death raises in mid-step.
+            stack.callback(
+                signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL) or signal.SIG_DFL
+            )
         if speak and number == signal.SIGINT and sys.stderr.isatty():
             print("\nSaving after this step. Press Ctrl-C again to stop without saving.", file=sys.stderr)
 

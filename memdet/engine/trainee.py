@@ -69,6 +69,8 @@ class Trainee:
                 load_state(learner.optimizer, parameter, state)
         if self.average and small["average_updates"]:
             self.average.updates = small["average_updates"]
+            if team.size > 1 and team.is_leader:  # they are views of one block, all of which each would carry along
+                content["average"] = {name: tensor.clone() for name, tensor in content["average"].items()}
             for parameter, tensor in self.average.tensors.items():
                 saved = team.from_leader(partial(_take, content, "average", names[parameter]))
                 tensor.copy_(tensor if saved is None else saved)  # it has none if it was frozen

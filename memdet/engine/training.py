@@ -16,7 +16,7 @@ from memdet.engine.checkpoints import PROGRESS_FILE, Checkpoint, read_last_check
 from memdet.engine.equipping import describe_equipment, equip, probe
 from memdet.engine.evaluating import validate_alone
 from memdet.engine.folder import claim_folder, holds_run, locked, named_folder
-from memdet.engine.hardware import device_of_rank
+from memdet.engine.hardware import device_of_rank, unused_card_warning
 from memdet.engine.job import Job
 from memdet.engine.journal import Journal
 from memdet.engine.launching import Machines, launch
@@ -114,6 +114,8 @@ def _finished_by(progress: Progress, job: Job) -> str | None:
 def _get_ready(
     job: Job, device: torch.device, checkpoint: Checkpoint | None, progress: Progress, journal: Journal
 ) -> Trainee:
+    if warning := unused_card_warning(job.settings.device, device):
+        journal.say(f"Warning: this run uses the CPU. {warning}")
     trainee = equip(job, start_model(job, checkpoint, journal, training=True).to(device), journal)
     if progress.steps:
         for note in trainee.restore(checkpoint.content if checkpoint else {}):

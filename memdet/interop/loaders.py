@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from typing import Any
 
@@ -107,17 +106,17 @@ class TestImages:
         self.team.gather(None)  # a rank that has failed waits here, and not in their evaluator's own gathering
 
 
+_gloo_groups: dict[object, Any] = {}
+
+
 def gather_over_gloo(team: Team) -> None:
     """Release 0.6 refuses to gather in a group that has both gloo and NCCL, as memdet's does. Every rank calls this."""
     if team.size > 1:
-        team.gather(None)
-        group = _gloo_group(dist.group.WORLD)
-        comm._get_global_gloo_group = lambda: group
-
-
-@cache
-def _gloo_group(world: object) -> Any:
-    return dist.new_group(backend="gloo")
+        world = dist.group.WORLD
+        if world not in _gloo_groups:  # only once: a rank that redoes its evaluation comes here again, alone
+            team.gather(None)
+            _gloo_groups[world] = dist.new_group(backend="gloo")
+        comm._get_global_gloo_group = lambda: _gloo_groups[world]
 
 
 @contextmanager

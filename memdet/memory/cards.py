@@ -69,12 +69,16 @@ class Card:
         return max(0, (self.total_bytes if self.free_bytes is None else self.free_bytes) - MARGIN_BYTES[THIS_SYSTEM])
 
     @property
-    def budget_bytes(self) -> int:
-        """The reserved memory that a plan may count on."""
+    def idle_budget_bytes(self) -> int:
+        """The budget when no other job holds the card."""
         # A real card shows up to some 500 MiB less than its nominal size, and should get the budget of its tier.
         nominal_bytes = self.total_bytes if self.free_bytes is None else -(-self.total_bytes // GIB) * GIB
-        budget_bytes = nominal_bytes - min(SET_ASIDE_BYTES, nominal_bytes // 4)
-        return budget_bytes if self.free_bytes is None else min(budget_bytes, self.usable_bytes)
+        return nominal_bytes - min(SET_ASIDE_BYTES, nominal_bytes // 4)
+
+    @property
+    def budget_bytes(self) -> int:
+        """The reserved memory that a plan may count on."""
+        return self.idle_budget_bytes if self.free_bytes is None else min(self.idle_budget_bytes, self.usable_bytes)
 
     @property
     def half_precision(self) -> Precision:

@@ -49,6 +49,15 @@ def class_note(rows: list[int] | None, named: bool, classes: Sequence[str]) -> s
     return f"The class layers are kept: the weights {reason}."
 
 
+def require_all_classes(rows: list[int] | None, known_count: int, source: str) -> None:
+    """Without training, dropping classes would raise the others' scores, and so score another model."""
+    if rows is not None and len(rows) < known_count:
+        raise WeightsError(
+            f"{source} knows {known_count} classes, and this data has {len(rows)} of them. "
+            "Score it with `memdet eval RUN --data DATA`, where RUN is a run's folder or a preset's name."
+        )
+
+
 def resized_grid(rows: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
     """Resize position tables of (..., H × W, C) from one grid to another."""
     if tuple(old) == tuple(new):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import threading
@@ -60,16 +61,16 @@ def locate(location: str) -> Path:
     """Return the weights file, downloading it if need be."""
     if re.match(r"(https?|detectron2)://", location):
         return _download(location.replace("detectron2://", DETECTRON2_FILES))
-    path = Path(location).expanduser()
-    if path.is_file():
+    path = Path(os.path.expanduser(location))
+    if os.path.isfile(path):
         return path
-    if path.is_dir():
+    if os.path.isdir(path):
         for name in FOLDER_FILES:
             if (path / name).is_file():
                 return path / name
         raise WeightsError(f"{path} holds no weights: none of {', '.join(FOLDER_FILES)}.")
     is_file_name = path.suffix.lower() in (".safetensors", ".pkl", ".pth", ".pt", ".bin")
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not is_file_name and not path.parent.is_dir():
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not is_file_name and not os.path.isdir(path.parent):
         return _from_hub(location)
     raise WeightsError(
         f"The weights '{location}' do not exist. --weights takes coco, backbone, none, a Hub id, a file or a folder."
@@ -83,7 +84,11 @@ def _read(path: Path, name: str) -> Pretrained:
         return Pretrained(name, tensors, run.get("classes"), run.get("arguments") or {})
     config = _beside(path, "config.json", json.loads)
     labels = config.get("id2label")
-    return Pretrained(name, tensors, [labels[key] for key in sorted(labels, key=int)] if labels else None, config)
+    try:
+        classes = [labels[key] for key in sorted(labels, key=int)] if labels else None
+    except (TypeError, ValueError) as error:
+        raise WeightsError(f"{path.with_name('config.json')}: id2label must map numbers to names.") from error
+    return Pretrained(name, tensors, classes, config)
 
 
 def _beside(weights: Path, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -50,3 +50,12 @@ def test_the_script_trains_with_workers(kind, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "1 = micro-batch 1" in done.stdout and "step 4/4" in done.stdout
     assert (tmp_path / "my run" / "model_final.safetensors").is_file()
+
+
+def test_a_card_that_is_full_from_the_start_is_one_message(monkeypatch, capsys):
+    def train(**_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+    monkeypatch.setattr("memdet.engine.training.train", train)
+    assert main(["train"]) == 1
+    assert "Close what else uses the card" in capsys.readouterr().err

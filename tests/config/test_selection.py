@@ -105,6 +105,8 @@ def test_values_are_read_as_people_type_them(override, field, value):
         ("train.max_iter=${nowhere}", "train.max_iter"),
         ("dataloader.train.total_batch_size=1.5", "whole number"),
         ("optimizer.lr=fast", "takes a number"),
+        ("model.anchor_size=None", "cannot be None"),
+        ("train.seed=18446744073709551616", "too large"),
         ("optimizer.lr=-1", "optimizer.lr"),
         ("train.checkpointing=ful", "Did you mean full?"),
         ("train.amp.dtype=bfloat16", "Did you mean bf16?"),

@@ -82,3 +82,8 @@ def test_data_without_a_preset_gets_the_cards_recommended_model(monkeypatch):
     fake_cards.remove(monkeypatch)
     picked = [fitting.pick_preset(gpu, "auto")[0] for gpu in ("auto", "4", "8", "12", "RTX 4090")]
     assert picked == ["vitdet_s", "vitdet_s", "vitdet_b", "vitdet_b", "vitdet_l"]
+
+
+def test_the_pick_does_not_depend_on_what_is_free_just_now(monkeypatch):
+    fake_cards.install(monkeypatch, "NVIDIA GeForce RTX 4090", total_mib=24111, free_mib=9000)
+    assert fitting.pick_preset("auto", "auto")[0] == "vitdet_l"

@@ -107,6 +107,11 @@ def test_the_self_check_keeps_a_kernel_that_works(precision):
     assert tiny.model().checked_target(Target(precision=precision)).attention == "fused"
 
 
+def test_the_self_check_works_in_inference_mode():
+    with torch.inference_mode():
+        assert tiny.model().checked_target(Target()).attention == "fused"
+
+
 def test_the_self_check_falls_back_when_the_kernel_refuses():
     # The CPU's kernel does refuse the unequal widths of the CUDA branch.
     assert tiny.model().checked_target(TARGETS["cuda"]).attention == "chunked"

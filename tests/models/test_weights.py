@@ -18,6 +18,7 @@ from memdet.models import sources
 from memdet.models.checkpoint_files import read_tensors
 from memdet.models.coco import COCO_CLASSES
 from memdet.models.loading import resized_patch_kernel
+from memdet.results.run import describe_run
 
 OTHER_CLASSES = ["resistor", "diode"]
 
@@ -269,3 +270,20 @@ def test_the_six_published_models_have_upstreams_keys_and_shapes():
         with torch.device("meta"):
             state = instantiate(load_preset(preset).model).state_dict()
         assert {key: list(value.shape) for key, value in state.items()} == expected
+
+
+def test_scoring_weights_on_only_some_of_their_classes_is_refused(tmp_path):
+    path = write_pickle(tmp_path / "coco.pkl", tiny.model(num_classes=80).state_dict())
+    with pytest.raises(WeightsError, match="memdet eval"):
+        tiny.model(num_classes=1, coco_weights=path).load_pretrained("coco", ["person"], may_reset=False)
+
+
+def test_a_run_with_other_anchors_is_a_start_but_is_not_scored(tmp_path):
+    trained = tiny.model(anchor_size=8)
+    describe_run(tmp_path, trained, list("abc"), {})
+    save_file(trained.state_dict(), tmp_path / "model_final.safetensors")
+    model = tiny.model(anchor_size=32)
+
+    assert "model.anchor_size=8" in model.load_pretrained(str(tmp_path), list("abc"))[-1]
+    with pytest.raises(WeightsError, match=r"model\.anchor_size=8"):
+        model.load_pretrained(str(tmp_path), list("abc"), may_reset=False)

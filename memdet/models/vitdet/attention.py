@@ -74,6 +74,7 @@ def grid_attention(
     return mixed.reshape(batch, height, width, -1)
 
 
+@torch.inference_mode(False)
 def fused_kernel_works(grid: tuple[int, int], head_width: int, target: Target, device: torch.device) -> bool:
     """Say whether a fused kernel accepts this shape, and gives the chunked form's output and gradients."""
     generator = torch.Generator().manual_seed(0)

@@ -16,7 +16,7 @@ POOLED_LEVELS = 4
 def level_of(boxes: Tensor, smallest_anchor: float) -> Tensor:
     """Return the level, from 0, that each box is pooled from."""
     # The FPN paper's rule, 224 pixels at stride 16, scaled with the anchors, whose published smallest is 32.
-    sides = (boxes[:, 2:] - boxes[:, :2]).prod(1).sqrt()
+    sides = ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])).sqrt()
     return (2 + torch.log2(sides / (7 * smallest_anchor) + 1e-8)).floor().clamp(0, POOLED_LEVELS - 1).long()
 
 

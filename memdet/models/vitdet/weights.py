@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from memdet.errors import WeightsError
-from memdet.models.loading import class_note, class_rows, load_exactly, resized_grid
+from memdet.models.loading import class_note, class_rows, load_exactly, require_all_classes, resized_grid
 from memdet.models.plain_vit import is_plain_vit, plain_vit, require_heads
 from memdet.models.sources import Pretrained, find_pretrained
 from memdet.models.vitdet.attention import resized_table
@@ -15,6 +15,8 @@ from memdet.models.vitdet.spec import ViTDetSpec
 
 VIT = "backbone.net."
 MASK_HEAD = "roi_heads.mask_head."
+ESSENTIAL = ("class_token", "taps")
+ADAPTABLE = ("anchor_size", "window_size", "global_blocks", "global_up_to", "square_pad")
 NOT_WEIGHTS = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")
 
 
@@ -31,14 +33,24 @@ def load_vitdet(model: nn.Module, spec: ViTDetSpec, source: str, classes: Sequen
         fresh = {name for name in own if not name.startswith(VIT) or ".rel_pos_" in name}
         notes = ["The weights are a backbone alone: the pyramid and the heads start from random values."]
     else:
-        for name in ("class_token", "taps"):  # these change what the same tensors compute
-            if (theirs := pretrained.config.get(name, getattr(spec, name))) != getattr(spec, name):
-                raise WeightsError(f"{pretrained.name} was trained with model.{name}={theirs}. Set the same.")
         tensors = {name: value for name, value in pretrained.tensors.items() if not name.startswith(NOT_WEIGHTS)}
-        fresh, notes = _adapt_heads(tensors, own, pretrained, spec, classes)
+        fresh, notes = _adapt_heads(tensors, own, pretrained, spec, classes, may_reset)
+        notes += _compare_arguments(pretrained, spec, may_reset)
     if _resize_positions(tensors, own, spec):
         notes.append("The position tables are resized for this model's input.")
     load_exactly(model, tensors, pretrained.name, fresh, may_reset)
+    return notes
+
+
+def _compare_arguments(pretrained: Pretrained, spec: ViTDetSpec, may_reset: bool) -> list[str]:
+    """Check a run's arguments that change what the same tensors compute. Training can adapt to some."""
+    own, notes = spec.plain(), []
+    for name in (*ESSENTIAL, *ADAPTABLE):
+        if (theirs := pretrained.config.get(name, own[name])) != own[name]:
+            difference = f"{pretrained.name} was trained with model.{name}={theirs}, not {own[name]}."
+            if name in ESSENTIAL or not may_reset:
+                raise WeightsError(f"{difference} Set the same.")
+            notes.append(difference)
     return notes
 
 
@@ -48,6 +60,7 @@ def _adapt_heads(
     pretrained: Pretrained,
     spec: ViTDetSpec,
     classes: Sequence[str],
+    may_reset: bool,
 ) -> tuple[set[str], list[str]]:
     """Fit `tensors` to the model's classes and heads. Return the names to leave alone, and notes."""
     fresh: set[str] = set()
@@ -65,6 +78,8 @@ def _adapt_heads(
 
     count = len(score_biases[0]) - 1
     rows = class_rows(pretrained.classes, count, classes)
+    if not may_reset:
+        require_all_classes(rows, count, pretrained.name)
     kept = rows or []
     layers = {"cls_score.": [*kept, count], "mask_head.predictor.": kept}
     if not spec.cascade:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from memdet.errors import WeightsError
 from memdet.models.inputs import PATCH
-from memdet.models.loading import class_note, class_rows, load_exactly, resized_grid
+from memdet.models.loading import class_note, class_rows, load_exactly, require_all_classes, resized_grid
 from memdet.models.plain_vit import is_plain_vit, plain_vit, require_heads
 from memdet.models.sources import Pretrained, find_pretrained
 from memdet.models.yolos.network import MID_POSITIONS
@@ -48,6 +48,8 @@ def load_yolos(model: nn.Module, spec: YolosSpec, source: str, classes: Sequence
         if CLASS_LAYER[1] in tensors:
             count = len(tensors[CLASS_LAYER[1]]) - 1
             rows = class_rows(pretrained.classes, count, classes)
+            if not may_reset:
+                require_all_classes(rows, count, pretrained.name)
             if rows is None:
                 fresh |= set(CLASS_LAYER)
             else:

@@ -1,0 +1,100 @@
+"""The manual's commands, links and keys."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+
+from memdet.cli import main
+from memdet.config import load_preset
+from memdet.config.lazy import to_plain
+from memdet.config.selection import Selection
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "datasets/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.S | re.M)
+    return [text for kind, text in found if kind in language]
+
+
+def commands(page):
+    lines = "".join(blocks(page, ("", "sh"))).replace("python tools/train.py", "memdet train")
+    lines = re.sub(r'path/to/data\b|"C:.*"', "path/to/dataset", lines).replace("pip install . && ", "")
+    return [shlex.split(line, comments=True)[1:] for line in lines.splitlines() if line.startswith("memdet ")]
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory, no_report):
+    """A folder with the paths that the manual uses, in which every preset is tiny."""
+    folder = tmp_path_factory.mktemp("manual")
+    tiny.scenes(folder / "path/to/dataset")
+    (folder / "photos").mkdir()
+    shutil.copy(folder / "path/to/dataset/val/0001.jpg", folder / "photos/a.jpg")
+    real_changes = Selection.changes
+
+    def changes(selection):
+        if selection.preset is None and selection.config_file is None:
+            small = {"train.max_iter": 1, "train.image_size": 96}
+            return real_changes(selection) | small
+        kind = "yolos" if "yolos" in str(selection.preset) else "vitdet"
+        small = tiny.selection(kind, None, "auto", {"train.max_iter": 1, "train.init_checkpoint": "none"})["overrides"]
+        return real_changes(selection) | small
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(Selection, "changes", changes)
+        yield folder
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_run_at_small_size(workplace):
+    # The commands for several GPUs and for detectron2's configs run in those features' own tests.
+    pages = [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("configs", "memory", "results", "export", "resuming", "windows")),
+    ]
+    for page in pages:
+        assert commands(page), page
+        for words in commands(page):
+            if words[0] == "doctor":
+                assert main(words) in (0, 1)  # 1 without a usable card
+            else:
+                assert main(words) == 0, words
+    assert {"detector.onnx", "demo.onnx", "demo_d2", "found"} <= {path.name for path in workplace.iterdir()}
+
+    exec(blocks("docs/results.md", ("python",))[0], {})
+    assert (workplace / "a_drawn.jpg").is_file()
+
+
+@pytest.mark.slow
+def test_the_python_example_and_the_config_example_run(workplace):
+    names = {"__name__": "__main__"}
+    exec(blocks("docs/api.md", ("python",))[0], names)
+    assert names["plan"].fits and (names["run"].folder / "model_final.safetensors").is_file()
+
+    (workplace / "mine.py").write_text(blocks("docs/configs.md", ("python",))[0], encoding="utf-8")
+    assert main(["train", "--config-file", "mine.py"]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("preset", ["vitdet_b", "yolos_base"])
+def test_every_key_is_in_the_reference(preset):
+    def leaves(node):
+        return [leaf for key, value in node.items() for leaf in (leaves(value) if isinstance(value, dict) else [key])]
+
+    documented = set(re.findall(r"(\w+)`", (ROOT / "docs/configs.md").read_text(encoding="utf-8")))
+    assert set(leaves(to_plain(load_preset(preset)))) - documented <= {"_target_", "base_lr", "max_iter"}
