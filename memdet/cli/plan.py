@@ -55,8 +55,9 @@ def describe(plan: "Plan") -> str:
         "host RAM": f"up to {format_size(plan.host_ram_bytes)}, beside Python and its libraries",
         "disk": f"up to {format_size(plan.disk_bytes)} of checkpoints and weights",
     }
+    whole_bytes = max(plan.budget_bytes, 1)  # a card that another job fills has none
     rows = [
-        f"  {_mark(label)}  {label.replace('/', ': '):<34}{format_size(size):>12}{size / max(plan.budget_bytes, 1):>7.0%}"
+        f"  {_mark(label)}  {label.replace('/', ': '):<34}{format_size(size):>12}{size / whole_bytes:>7.0%}"
         for label, size in plan.breakdown.items()
     ]
     verdict = f"{plan.name} fits." if plan.fits else refusal(plan)
