@@ -16,7 +16,7 @@ from memdet.cli import main
 def test_export_writes_its_files_and_says_what_it_checked(tmp_path, capsys, kind, format, files, verdict):
     if format == "onnx":
         pytest.importorskip("onnxruntime")
-    run, output = saved_run(tmp_path / "run", kind, depth=1), tmp_path / "für später"
+    run, output = saved_run(tmp_path / "run", kind, depth=2), tmp_path / "für später"
     output.mkdir()
 
     assert main(["export", str(run), "--format", format, "--output", str(output)]) == 0
