@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
@@ -64,6 +65,7 @@ class WorkerPool:
                 "Define it at the top of an importable module, or set dataloader.train.num_workers=0."
             ) from None
         self._workers: list[tuple[Any, Any]] = []
+        self._starting: set[Any] = set()
         self._idle: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="memdet-loader")
         try:
@@ -81,6 +83,7 @@ class WorkerPool:
         with theirs:
             process.start()
         self._workers.append((process, ours))
+        self._starting.add(process)
         self._idle.put((process, ours))
 
     def submit(self, *arguments: Any) -> Future[Any]:
@@ -89,6 +92,9 @@ class WorkerPool:
     def _call(self, arguments: tuple[Any, ...]) -> Any:
         process, connection = self._idle.get()
         try:
+            if process in self._starting:
+                await_greeting(process, connection)
+                self._starting.remove(process)
             connection.send(arguments)
             result = connection.recv()
         except (EOFError, OSError):
@@ -111,6 +117,13 @@ class WorkerPool:
             connection.close()
 
 
+def await_greeting(process: Any, connection: Any) -> None:
+    """On Windows a pipe stays open if its process ends before taking it over, so the process is watched as well."""
+    if connection not in wait([connection, process.sentinel]):
+        raise EOFError
+    connection.recv()
+
+
 def _explain_death(status: int | None) -> str:
     if status == NO_MAIN_GUARD:
         return GUARD_MESSAGE
@@ -127,6 +140,7 @@ def _serve(connection: Any, pickled: bytes) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     function = None
     try:
+        connection.send(None)
         while True:
             arguments = connection.recv()
             try:

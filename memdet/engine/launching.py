@@ -16,7 +16,13 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from memdet.data.catalog import Registration, registrations
-from memdet.data.workers import NO_MAIN_GUARD, PAGING_FILE_TOO_SMALL, exit_if_reimported, exit_with_parent
+from memdet.data.workers import (
+    NO_MAIN_GUARD,
+    PAGING_FILE_TOO_SMALL,
+    await_greeting,
+    exit_if_reimported,
+    exit_with_parent,
+)
 from memdet.engine.rendezvous import Meeting, joined, meeting_at
 from memdet.engine.team import LostContactError, Team
 from memdet.errors import ConfigError, DataError, MemdetError
@@ -100,8 +106,8 @@ def _other_ranks(work: Callable[[Team], object], machines: Machines, meeting: Me
                 processes[team.rank].start()
             stack.callback(_end, processes[team.rank])
         try:
-            for connection in readiness:
-                connection.recv()
+            for process, connection in zip(processes.values(), readiness, strict=True):
+                await_greeting(process, connection)
         except (EOFError, OSError):
             raise MemdetError(_explain_deaths(processes) or "A rank ended before it could start.") from None
         try:

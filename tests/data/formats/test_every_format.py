@@ -3,6 +3,7 @@ import random
 import re
 import unicodedata
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -89,7 +90,9 @@ def test_letter_case_and_stray_system_files_change_nothing(tmp_path, format):
         write(path.parent / ".ipynb_checkpoints" / path.name, path.read_bytes())
         path.rename(path.with_name(path.name.upper() if path.suffix == ".png" else path.stem + path.suffix.upper()))
     dataset = load_dataset(root)
-    assert scenes_of(dataset) == [replace(scene, name=scene.name.upper()) for scene in SCENES]
+    # Where the file system ignores case, an image keeps the spelling of its labels.
+    assert [replace(scene, name=scene.name.lower()) for scene in scenes_of(dataset)] == list(SCENES)
+    assert all(Path(record["file_name"]).is_file() for split in dataset.splits.values() for record in split)
     assert check_dataset(dataset) == []
 
 
