@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -29,6 +30,11 @@ class Target:
     system: System = THIS_SYSTEM
     precision: Precision = "fp32"
     attention: Literal["fused", "chunked"] = "fused"
+    compiled: bool = False  # never in a plan, which follows the operators as they are written
+
+    def kernel(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Return a block's function as training runs it. Evaluation has too many shapes to be worth compiling."""
+        return _compiled(function) if self.compiled and torch.is_grad_enabled() else function
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """Return the autocast context for tensors that really live on `device`."""
@@ -60,3 +66,8 @@ class Execution:
         if part in self.recompute and torch.is_grad_enabled():
             return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
         return function(*arguments)
+
+
+@cache
+def _compiled(function: Callable[..., Result]) -> Callable[..., Result]:
+    return torch.compile(function)

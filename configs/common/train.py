@@ -20,6 +20,7 @@ train = dict(
     optimizer_state="auto",
     memory_limit=None,
     shard_optimizer=False,
+    compile=False,
     # What is written, and when.
     output_dir="auto",
     eval_period="auto",

@@ -13,6 +13,7 @@ CALLS = ("model", "dataloader.train", "optimizer", "optimizer.params", "lr_multi
 PRESET_KEYS = {
     "train.image_size": "the augmentations of dataloader.train.mapper and dataloader.test.mapper set the size",
     "train.freeze_blocks": "the model's own arguments, such as freeze_at, say what is frozen",
+    "train.compile": "the model runs as it is written",
 }
 EVERY_CHECKPOINT = 10**6
 OWN_FOLDER = "memdet"

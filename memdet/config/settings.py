@@ -38,6 +38,7 @@ class Settings:
     memory_limit_bytes: int | None
     ema_device: str | None
     shard_optimizer: bool
+    compile: bool
     num_workers: int | None
 
     output_dir: str | None
@@ -84,6 +85,7 @@ class Settings:
             memory_limit_bytes=None if limit is None else parse_size(str(limit)),
             ema_device=keys.choice("train.ema.device", "auto", "cuda", "cpu") if averaged else None,
             shard_optimizer=keys.switch("train.shard_optimizer"),
+            compile=keys.switch("train.compile"),
             num_workers=keys.whole("dataloader.train.num_workers", least=0, words=("auto",)),
             output_dir=None if output_dir in (None, "", "auto") else str(output_dir),
             eval_period=keys.whole("train.eval_period", least=0, words=("auto",)),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from memdet.engine.averaging import Average
 from memdet.engine.fitting import fit
-from memdet.engine.hardware import target_of_device
+from memdet.engine.hardware import target_of_device, with_compiler
 from memdet.engine.job import Job
 from memdet.engine.journal import Journal
 from memdet.engine.optimizer import build_optimizer, resident_tensors
@@ -50,6 +50,8 @@ def equip(job: Job, model: Trainable, journal: Journal) -> Trainee:
         yield from resident_tensors(model, optimizer)
         yield from average.resident() if average else ()
 
+    if settings.compile:
+        target = with_compiler(target, model.device, journal.say_own)
     learner = Learner.of(model, optimizer, target, settings.clip_grad_norm)
     meter = MemoryMeter(model.device, fitted.limit_bytes, resident)
     recovery = Recovery(learner, memory, meter, journal.say_own, average, is_exact=not job.caveats(model))

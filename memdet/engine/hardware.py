@@ -1,5 +1,8 @@
 """Which device a run uses, and in what precision."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 
 from memdet.config.settings import Settings
@@ -10,7 +13,7 @@ from memdet.memory.cards import driver_cards
 from memdet.memory.diagnosis import diagnose
 from memdet.results.hardware import NATIVE_BF16, choose_device
 
-__all__ = ["choose_device", "device_of_rank", "target_for", "target_of_device", "unused_card_warning"]
+__all__ = ["choose_device", "device_of_rank", "target_for", "target_of_device", "unused_card_warning", "with_compiler"]
 
 
 def device_of_rank(name: str, team: Team) -> torch.device:
@@ -43,6 +46,17 @@ def target_for(settings: Settings, capability: tuple[int, int] | None) -> Target
 
 def target_of_device(settings: Settings, device: torch.device) -> Target:
     return target_for(settings, torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+
+
+def with_compiler(target: Target, device: torch.device, say: Callable[[str], object]) -> Target:
+    """Turn `torch.compile` on, if it works here: it needs Triton for a card, and a C++ compiler for the CPU."""
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
+    except RuntimeError as error:
+        say(f"train.compile is set, but torch.compile fails here, so the run goes on without: {error}".splitlines()[0])
+        return target
+    say("The ViT's blocks are compiled, so the first steps with each new shape are slow.")
+    return replace(target, compiled=True)
 
 
 def _precision(settings: Settings, on_by_default: bool, has_bf16: bool) -> Precision:

@@ -47,8 +47,15 @@ class Block(nn.Module):
         self, tokens: Tensor, grid: tuple[int, int], attending: list[int], mixing: list[int], target: Target
     ) -> Tensor:
         """`attending` and `mixing` list the images that drop path lets through each branch."""
-        tokens = self._add(tokens, attending, lambda kept: self.attn(self.norm1(kept), grid, target))
-        return self._add(tokens, mixing, lambda kept: self.mlp(self.norm2(kept)))
+        attend, mix = target.kernel(Block._attend), target.kernel(Block._mix)
+        tokens = self._add(tokens, attending, lambda kept: attend(self, kept, grid, target))
+        return self._add(tokens, mixing, lambda kept: mix(self, kept))
+
+    def _attend(self, tokens: Tensor, grid: tuple[int, int], target: Target) -> Tensor:
+        return self.attn(self.norm1(tokens), grid, target)
+
+    def _mix(self, tokens: Tensor) -> Tensor:
+        return self.mlp(self.norm2(tokens))
 
     def _add(self, tokens: Tensor, images: list[int], branch: Callable[[Tensor], Tensor]) -> Tensor:
         gain = 1 / (1 - self.drop_path) if self.training else 1

@@ -95,8 +95,8 @@ class Yolos(DetectionModel):
     def _outputs(self, images: Sequence[Tensor], execution: Execution) -> tuple[Tensor, Tensor]:
         """Return logits, (B, tokens, K + 1), and boxes, (B, tokens, 4), for images of one size."""
         pixels = normalised_batch(images, (images[0].shape[1], images[0].shape[2]), next(self.parameters()))
-        with blocks_run_by(execution, self.network.vit.encoder.layer):
-            tokens = self.network.vit(pixels).last_hidden_state[:, -self.spec.detection_tokens :]
+        with blocks_run_by(execution, self.network.vit.encoder.layer, self.spec.detection_tokens):
+            tokens = self.network.vit(pixels).last_hidden_state
         # The heads are tiny, and in bf16 a coordinate would move in steps of five pixels.
         with torch.autocast(tokens.device.type, enabled=False):
             tokens = wide(tokens)

@@ -1,10 +1,11 @@
 """transformers' `YolosForObjectDetection`, and the names under which its weights are stored."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memdet.execution import Execution
@@ -42,19 +43,36 @@ def build_network(spec: YolosSpec) -> "YolosForObjectDetection":
 
 
 @contextmanager
-def blocks_run_by(execution: Execution, blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Send each block's forward through `execution.run`. transformers' own switch is for all blocks or none."""
+def blocks_run_by(execution: Execution, blocks: Sequence[Any], outputs: int) -> Iterator[None]:
+    """Send each block's forward through `execution.run`. transformers' own switch is for all blocks or none.
+
+    The last block then gives only the last `outputs` tokens, since nothing reads the others.
+    """
 
     def run(part: str, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return execution.run(part, partial(forward, **options), *arguments)
 
     for index, block in enumerate(blocks):
-        block.forward = partial(run, f"block{index}", block.forward)  # type: ignore[method-assign]
+        if block is blocks[-1]:
+            forward = partial(_last_tokens, block, outputs)
+        else:
+            forward = partial(execution.target.kernel(type(block).forward), block)
+        block.forward = partial(run, f"block{index}", forward)
     try:
         yield
     finally:
         for block in blocks:
             del block.forward
+
+
+def _last_tokens(block: Any, count: int, tokens: Tensor, **_: Any) -> Tensor:
+    """Return `block(tokens)[:, -count:]`. The other tokens serve only as keys and values."""
+    attention, normalised = block.attention.attention, block.layernorm_before(tokens)
+    projected = attention.query(normalised[:, -count:]), attention.key(normalised), attention.value(normalised)
+    query, key, value = (part.unflatten(2, (attention.num_attention_heads, -1)).transpose(1, 2) for part in projected)
+    mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+    tokens = tokens[:, -count:] + block.attention.output.dense(mixed)
+    return tokens + block.output.dense(block.intermediate(block.layernorm_after(tokens)))
 
 
 def store_under_hub_names(owner: nn.Module, attribute: str) -> None:
