@@ -1,8 +1,6 @@
-"""Loading labels against pycocotools, growth with the data, host RAM with workers, and augmenting against detectron2.
+"""Loading labels against pycocotools, growth with the data, and host RAM with workers, on generated data.
 
-    python benchmarks/data.py [load] [growth] [workers] [augment]
-
-`augment` needs detectron2 and shapely, and the `bottles` dataset in MEMDET_TEST_DATA. The rest make their own data.
+python benchmarks/data.py [load] [growth] [workers]
 """
 
 import argparse
@@ -10,7 +8,6 @@ import io
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -173,32 +170,10 @@ def workers(root: Path, repeats: int) -> None:
             print(f"{method}, {images:,} images: (main, worker) MiB after 1,000, 2,000 and 3,000 samples: {readings}")
 
 
-def augment(root: Path, repeats: int) -> None:
-    import torch
-    from detectron2.data import DatasetMapper
-    from detectron2.data import transforms as T
-
-    torch.set_num_threads(1)
-    size, records = 1024, load_dataset(Path(os.environ["MEMDET_TEST_DATA"]) / "bottles").splits["train"]
-    jitter = [T.RandomFlip(), T.ResizeScale(0.1, 2.0, size, size), T.FixedSizeCrop((size, size))]
-    mapper = DatasetMapper(True, augmentations=jitter, image_format="RGB", use_instance_mask=True, recompute_boxes=True)
-    dicts = list(records)
-    stream = train_batches(
-        records, ScaleJitter(size, boxes_from_masks=True), total_batch_size=1, seed=0, masks=True, num_workers=0
-    )
-    rates = []
-    for _ in range(repeats):
-        for samples in (islice(stream, len(dicts)), map(mapper, dicts)):
-            start = time.perf_counter()
-            rates.append(sum(1 for _ in samples) / (time.perf_counter() - start))
-    ours, theirs = statistics.median(rates[::2]), statistics.median(rates[1::2])
-    print(f"images a second on one core: memdet {ours:.0f}, detectron2 {theirs:.0f}; ratio {ours / theirs:.2f}")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (load, growth, workers, augment)}
+    parts = {part.__name__: part for part in (load, growth, workers)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["load", "growth", "workers"])
+    parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="keep the generated data here, which takes about 1 GiB")
     arguments = parser.parse_args()

@@ -1,6 +1,6 @@
 """Real training runs through the command line, with their time, peak RAM and scores.
 
-python benchmarks/training.py demo bccd bottles vitdet_b yolos_base
+python benchmarks/training.py demo bccd vitdet_b yolos_base
 """
 
 import argparse
@@ -18,18 +18,7 @@ ONLY_STEPS = ["--batch-size", "1", "train.max_iter=4", "train.log_period=1", "da
 # Each is a dataset's folder under MEMDET_TEST_DATA, and the arguments of `memdet train`.
 RUNS = {
     "demo": (None, []),
-    "bccd": (
-        "bccd",
-        [
-            "--preset",
-            "vitdet_s",
-            "train.image_size=320",
-            "train.freeze_blocks=6",
-            "train.epochs=4",
-            "train.eval_period=0",
-        ],
-    ),
-    "bottles": ("bottles", ["--preset", "vitdet_s", "train.image_size=256", "train.freeze_blocks=6", "train.epochs=2"]),
+    "bccd": ("bccd", ["--preset", "vitdet_s", "train.image_size=256", "train.epochs=3", "train.eval_period=0"]),
     "vitdet_b": ("bccd", ["--preset", "vitdet_b", "--weights", "backbone", *ONLY_STEPS]),
     "yolos_base": ("bccd", ["--preset", "yolos_base", "--weights", "facebook/vit-mae-base", *ONLY_STEPS]),
 }

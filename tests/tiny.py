@@ -13,11 +13,15 @@ VITDET = dict(
     roi_samples=24, box_convs=2, box_fcs=[32], mask_convs=1, mask_channels=16,
 )  # fmt: skip
 YOLOS = dict(width=32, depth=2, heads=2, position_size=[64, 96], detection_tokens=12, mid_positions=True)
-ARGUMENTS = {"vitdet": VITDET, "cascade": {**VITDET, "cascade": True}, "yolos": YOLOS}
+SMALL = dict(
+    class_token=True, taps=2, stem_channels=6, anchor_iou=0.5, rpn_box_weight=4.0, foreground_share=0.5,
+    jittered_rois=8, balanced_sampling=True, soft_labels=True, giou_weight=4.0,
+)  # fmt: skip
+ARGUMENTS = {"vitdet": VITDET, "small": VITDET | SMALL, "cascade": {**VITDET, "cascade": True}, "yolos": YOLOS}
 
 
 def model(kind="vitdet", seed=0, **changes):
-    """A vitdet, cascade or yolos of three classes. Nothing in it is zero or near zero, so every path counts."""
+    """A vitdet, small (as vitdet_s), cascade or yolos of three classes. Nothing in it is near zero, so all counts."""
     torch.manual_seed(seed)
     family = "yolos" if kind == "yolos" else "vitdet"
     built = build_model(family, {"num_classes": 3, "image_size": 96, **ARGUMENTS[kind], **changes})

@@ -123,7 +123,7 @@ def _takes(node: Any, name: str) -> bool:
 
 def _check_kind(key: str, old: Any, new: Any) -> None:
     # `train` takes words and numbers in the same keys, and is checked as a whole by `Settings`.
-    mixed = key.startswith("train.") or key.endswith(".num_workers")
+    mixed = key.startswith("train.") or key.endswith((".num_workers", ".anchor_size"))
     if isinstance(old, DictConfig) and not isinstance(new, Mapping):
         inner = ", ".join(f"{key}.{name!s}" for name in old if name != TARGET)
         if new is not None or mixed or "." not in key:

@@ -73,6 +73,8 @@ def resolve(selection: Selection, base: tuple[str, DictConfig] | None = None) ->
         config.train.max_iter = None
     if foreign:
         notes += step_aside(config)
+    if base is None and selection.config_file is None:
+        notes += _thaw(config, changes)
     batch = Settings.of(config).total_batch_size
     if batch != batch_before:
         notes += _follow_batch(config, batch_before, batch, changes, foreign)
@@ -121,6 +123,16 @@ def _fill(node: DictConfig, defaults: DictConfig) -> None:
             node[key] = default
         elif OmegaConf.is_dict(default) and OmegaConf.is_dict(node[key]):
             _fill(node[key], default)
+
+
+def _thaw(config: DictConfig, changes: Mapping[str, Any]) -> list[str]:
+    """A preset freezes blocks of the ViT that it starts from, and of no other."""
+    settings = Settings.of(config)
+    is_another_vit = settings.init_checkpoint == "none" or "model.depth" in changes
+    if not (is_another_vit and settings.freeze_blocks) or "train.freeze_blocks" in changes:
+        return []
+    config.train.freeze_blocks = 0
+    return ["This is not the preset's pretrained ViT, so no block is frozen (train.freeze_blocks)."]
 
 
 def _follow_batch(config: DictConfig, before: int, after: int, changes: Mapping[str, Any], foreign: bool) -> list[str]:

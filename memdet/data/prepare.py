@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memdet.data.catalog import PathLike, read_dataset
 from memdet.data.checks import check_dataset, check_trainable
@@ -76,18 +77,23 @@ def prepare_data(
 
 def small_object_warning(records: Records, input_size: Callable[[int, int], tuple[int, int]]) -> str | None:
     """Warn if objects get too small to find, where `input_size` maps an image's height and width to the model's."""
-    records = records.with_objects(records.trainable)
-    sizes, which = np.unique(records.sizes, axis=0, return_inverse=True)
-    resized = np.array([input_size(height, width) for height, width in sizes.tolist()]).reshape(-1, 2)
-    area_scales = (resized / sizes).prod(1)[which.ravel()][records.owners]
-    boxes = records.boxes
-    small = (boxes[:, 2:] - boxes[:, :2]).prod(1) * area_scales < SMALL_OBJECT_PIXELS**2
+    small = object_sides(records, input_size) < SMALL_OBJECT_PIXELS
     if not small.any() or small.mean() < SMALL_SHARE_WORTH_A_WARNING:
         return None
     return (
         f"{small.mean():.0%} of the objects ({small.sum():,} of {len(small):,}) are under {SMALL_OBJECT_PIXELS} pixels "
         "across at this input size, and will be hard to find. Raise train.image_size, or cut the images into tiles."
     )
+
+
+def object_sides(records: Records, input_size: Callable[[int, int], tuple[float, float]]) -> NDArray[np.float64]:
+    """Return the square root of each trainable object's area, in the model's pixels."""
+    records = records.with_objects(records.trainable)
+    sizes, which = np.unique(records.sizes, axis=0, return_inverse=True)
+    resized = np.array([input_size(height, width) for height, width in sizes.tolist()]).reshape(-1, 2)
+    area_scales = (resized / sizes).prod(1)[which.ravel()][records.owners]
+    boxes = records.boxes
+    return np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1) * area_scales)
 
 
 def _usable_splits(dataset: Dataset, problems: list[Problem]) -> dict[str, Records]:

@@ -14,7 +14,8 @@ from memdet.config.selection import Resolved
 from memdet.engine.costs import Costs
 from memdet.engine.job import Job
 from memdet.engine.planner import Plan, freedom_of, released
-from memdet.engine.preset_job import PROPOSAL_CAPS, PresetJob
+from memdet.engine.preset_job import PresetJob
+from memdet.engine.tailoring import PROPOSAL_CAPS
 from memdet.execution import MemorySettings
 from memdet.memory.cards import smallest_card_gb
 from memdet.memory.choosing import Freedom

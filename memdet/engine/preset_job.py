@@ -1,7 +1,6 @@
 """A job of one of memdet's own models, on data that memdet reads."""
 
 import hashlib
-import math
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from memdet.data.loader import choose_workers, train_batches
 from memdet.data.prepare import PreparedData, small_object_warning
 from memdet.data.records import Records
 from memdet.engine.job import Job, Validation
+from memdet.engine.tailoring import follow_data
 from memdet.errors import ConfigError
 from memdet.execution import Execution
 from memdet.models.protocol import DetectionModel, Trainable
@@ -24,8 +24,6 @@ from memdet.results.report import Reporter
 from memdet.structures import MaskCrop, Sample
 
 TYPICAL_OBJECTS = 100  # in the densest image, when there is no data to ask
-PROPOSAL_CAPS, PROPOSALS_PER_DETECTION = ("pre_nms_topk", "post_nms_topk"), 2
-DETECTION_MARGIN = 1.25  # detections allowed per object of the densest image
 
 
 class PresetJob(Job):
@@ -37,8 +35,7 @@ class PresetJob(Job):
         self.objects = objects if objects is not None else data.most_objects if data else TYPICAL_OBJECTS
         self.classes = list(data.classes) if data else []
         if data:
-            self.notes += data.notes
-            self._follow_data(data, resolved.explicit)
+            self.notes += [*data.notes, *follow_data(self.config, data, resolved.explicit)]
         self.settings = Settings.of(self.config)
         self.augmentation = instantiate(self.config.dataloader.train.augmentation)
 
@@ -138,31 +135,6 @@ class PresetJob(Job):
     @property
     def _masks(self) -> bool:
         return bool(self.config.model.get("masks"))
-
-    def _follow_data(self, data: PreparedData, explicit: frozenset[str]) -> None:
-        model, train = self.config.model, self.config.train
-        self.config.dataloader.dataset.source = data.source.replace("${", r"\${")
-        if "model.num_classes" in explicit and model.num_classes != len(data.classes):
-            raise ConfigError(
-                f"model.num_classes is {model.num_classes}, but {data.source} has {len(data.classes)} classes. "
-                "Leave it out: the count is taken from the data."
-            )
-        model.num_classes = len(data.classes)
-        if self._masks and not data.has_masks:
-            if "model.masks" in explicit:
-                raise ConfigError(f"model.masks is True, but {data.source} has boxes alone.")
-            model.masks = False
-        if "model.max_detections" not in explicit and data.most_objects > model.get("max_detections", math.inf):
-            model.max_detections = math.ceil(DETECTION_MARGIN * data.most_objects)
-            for key in [key for key in PROPOSAL_CAPS if key in model and f"model.{key}" not in explicit]:
-                model[key] = [max(cap, PROPOSALS_PER_DETECTION * model.max_detections) for cap in model[key]]
-            self.notes.append(
-                f"The densest image has {data.most_objects} objects, so up to {model.max_detections} are detected "
-                "and scored per image (model.max_detections)."
-            )
-        if train.max_iter is None:
-            images = train.epochs * len(data.splits["train"])
-            train.max_iter = max(math.ceil(images / self.config.dataloader.train.total_batch_size), 1)
 
 
 def _fingerprint(records: Records) -> str:

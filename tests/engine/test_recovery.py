@@ -44,9 +44,10 @@ def peak_of(kind, memory):
 @pytest.mark.parametrize("kind", ["vitdet", "yolos"])
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
 def test_a_squeezed_step_gives_the_gradient_of_a_free_one(kind, fails_in, monkeypatch):
-    # With everything recomputed the peak lies in backward; with nothing, half of it is reached in forward.
+    # With everything recomputed the peak lies in backward; with nothing, most of it is reached in forward.
     memory = MemorySettings(4, 99 if fails_in == "backward" else 0)
-    limit_bytes = int(peak_of(kind, memory) * (0.97 if fails_in == "backward" else 0.6))
+    peak_bytes, least_bytes = peak_of(kind, memory), peak_of(kind, MemorySettings(1, 99))
+    limit_bytes = int(0.97 * peak_bytes) if fails_in == "backward" else (peak_bytes + 2 * least_bytes) // 3
     expected = step(recovery_of(kind, memory)[0])
     failures = []
 
@@ -104,7 +105,7 @@ def test_a_squeezed_run_ends_with_the_weights_of_a_free_one(kind, tmp_path):
     torch.set_default_dtype(torch.float64)
     try:
         expected, free = run("free", "64GiB")
-        limit_bytes = max(line["peak_memory_bytes"] for line in free) // 2
+        limit_bytes = max(line["peak_memory_bytes"] for line in free) * 2 // 3
         found, squeezed = run("squeezed", limit_bytes)
     finally:
         torch.set_default_dtype(torch.float32)

@@ -7,7 +7,7 @@ from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import Learner
 from memdet.execution import MemorySettings, Target
 
-KINDS = ["vitdet", "cascade", "yolos"]
+KINDS = ["vitdet", "small", "cascade", "yolos"]
 SAMPLES = [tiny.sample(objects, seed=seed) for seed, objects in enumerate((0, 1, 5, 50))]
 
 

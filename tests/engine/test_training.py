@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 import tiny
@@ -7,9 +6,6 @@ import torch
 from safetensors.torch import load_file
 
 import memdet
-from memdet.config.selection import Selection, resolve
-from memdet.data.prepare import prepare_data
-from memdet.engine.preset_job import PresetJob
 from memdet.engine.step import Learner
 from memdet.errors import ConfigError, DoesNotFitError, InputError, MemdetError
 
@@ -135,9 +131,3 @@ def test_when_nothing_is_left_to_try_the_run_is_saved_and_the_image_named(data, 
     with pytest.raises(DoesNotFitError, match=r"(?s)\d{4}\.jpg.*train\.image_size.*--resume"):
         memdet.train(**tiny.selection("vitdet", data, tmp_path, micro_batch=2))
     assert [path.name for path in tmp_path.glob("checkpoint_*")] == ["checkpoint_0000002.pt"]
-
-
-def test_crowded_data_raises_the_caps_on_detections_and_proposals_together(data):
-    crowded = replace(prepare_data(data), most_objects=800)
-    model = PresetJob(resolve(Selection("vitdet_s")), crowded).config.model
-    assert (model.max_detections, min(model.post_nms_topk), min(model.pre_nms_topk)) == (1000, 2000, 2000)

@@ -36,7 +36,7 @@ def documented_detect():
         ("yolos", {}, (300, 400)),
         pytest.param(
             "cascade",
-            {"square_pad": False, "masks": False, "class_token": True, "taps": 2},
+            {"square_pad": False, "masks": False, "class_token": True, "taps": 2, "stem_channels": 6},
             (300, 400),
             marks=pytest.mark.slow,
         ),
@@ -126,8 +126,8 @@ def test_detectron2s_main_branch_runs_the_export_and_finds_the_same(tmp_path):
         ("cascade", {}),
         ("vitdet", light),
         ("vitdet", {"image_size": 100, "mask_convs": 0}),
-        ("vitdet", {"class_token": True, "taps": 2, "square_pad": False}),
-        ("vitdet", {}),
+        ("small", {"square_pad": False}),
+        ("vitdet", {"stem_channels": 5}),
     ]
     classes = ["it's", "${oc.env:HOME}", "狗"]
 

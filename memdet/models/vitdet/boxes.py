@@ -57,15 +57,21 @@ def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def sample(
-    positive: Tensor, negative: Tensor, count: int, most_positive: int, generator: torch.Generator
+    positive: Tensor,
+    negative: Tensor,
+    count: int,
+    most_positive: int,
+    generator: torch.Generator,
+    crowding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw up to `most_positive` positives, then negatives up to `count`.
+    """Draw up to `most_positive` positives, then negatives up to `count`. A positive's odds are 1 / `crowding`.
 
     Return the indices, positives first, which of them are positive, and which count at all. The length does not depend
     on the labels, so the host need not wait for the device.
     """
     lots = torch.rand(len(positive), generator=generator, device=positive.device, dtype=torch.float32)
-    winning_lots, winners = torch.where(positive, lots, -1).topk(min(most_positive, len(lots)))
+    weighted = lots if crowding is None else lots ** crowding.float()  # Efraimidis and Spirakis 2006
+    winning_lots, winners = torch.where(positive, weighted, -1).topk(min(most_positive, len(lots)))
     rank = torch.where(negative, lots, -1)
     rank.scatter_(0, winners, torch.where(winning_lots >= 0, winning_lots + 2, rank[winners]))
     rank, chosen = rank.topk(min(count, len(lots)))

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 
 from memdet.models.inputs import PATCH, PIXEL_MEAN, PIXEL_STD
-from memdet.models.vitdet.export_subclasses import CLASS_TOKEN_VIT, PADDED_PYRAMID, TAPPED_VIT
+from memdet.models.vitdet.export_subclasses import CLASS_TOKEN_VIT, PADDED_PYRAMID, STEM_PYRAMID, TAPPED_VIT
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.layers import NORM_EPS
 from memdet.models.vitdet.pyramid import STRIDES
-from memdet.models.vitdet.roi_heads import FOREGROUND_SHARE, STAGE_CODERS, STAGE_IOUS
-from memdet.models.vitdet.rpn import ASPECT_RATIOS, NEGATIVE_IOU, NMS_IOU, POSITIVE_IOU
-from memdet.models.vitdet.spec import ViTDetSpec
+from memdet.models.vitdet.regions import STAGE_CODERS, STAGE_IOUS
+from memdet.models.vitdet.rpn import ASPECT_RATIOS, NMS_IOU
+from memdet.models.vitdet.spec import NEGATIVE_IOU, ViTDetSpec
 
 CHECKPOINT_FILE = "model.pth"
 
@@ -25,7 +25,7 @@ from detectron2.config import LazyCall as L
 from detectron2.data import DatasetMapper, build_detection_test_loader, get_detection_dataset_dicts
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.evaluation import COCOEvaluator
-from detectron2.layers import ShapeSpec
+from detectron2.layers import Conv2d, ShapeSpec, get_norm
 from detectron2.modeling import GeneralizedRCNN, SimpleFeaturePyramid, ViT, roi_heads
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.backbone import utils
@@ -43,6 +43,7 @@ def lazy_config(spec: ViTDetSpec, classes: Sequence[str]) -> str:
         CLASS_TOKEN_VIT if spec.class_token else "",
         TAPPED_VIT.format(base=_untapped_vit(spec), blocks=spec.tapped_blocks) if spec.taps else "",
         "" if spec.square_pad else PADDED_PYRAMID,
+        STEM_PYRAMID.format(base=_stemless_pyramid(spec), width=spec.stem_channels) if spec.stem_channels else "",
     )
     return re.sub(r"\n{4,}", "\n\n\n", "".join((_IMPORTS, *subclasses, *parts)))
 
@@ -51,9 +52,13 @@ def _untapped_vit(spec: ViTDetSpec) -> str:
     return "ClassTokenViT" if spec.class_token else "ViT"
 
 
+def _stemless_pyramid(spec: ViTDetSpec) -> str:
+    return "SimpleFeaturePyramid" if spec.square_pad else "PaddedPyramid"
+
+
 def _backbone(spec: ViTDetSpec) -> str:
     return f"""
-backbone = L({"SimpleFeaturePyramid" if spec.square_pad else "PaddedPyramid"})(
+backbone = L({"StemPyramid" if spec.stem_channels else _stemless_pyramid(spec)})(
     net=L({"TappedViT" if spec.taps else _untapped_vit(spec)})(
         img_size={spec.image_size},
         patch_size={PATCH},
@@ -90,7 +95,7 @@ proposal_generator = L(RPN)(
         offset=0.0,
     ),
     anchor_matcher=L(Matcher)(
-        thresholds={[NEGATIVE_IOU, POSITIVE_IOU]}, labels=[0, -1, 1], allow_low_quality_matches=True
+        thresholds={[NEGATIVE_IOU, spec.anchor_iou]}, labels=[0, -1, 1], allow_low_quality_matches=True
     ),
     box2box_transform=L(Box2BoxTransform)(weights=[1.0, 1.0, 1.0, 1.0]),
     batch_size_per_image={spec.anchor_samples},
@@ -127,7 +132,7 @@ def _roi_heads(spec: ViTDetSpec) -> str:
 heads = L(roi_heads.{"CascadeROIHeads" if spec.cascade else "StandardROIHeads"})(
     num_classes={spec.num_classes},
     batch_size_per_image={spec.roi_samples},
-    positive_fraction={FOREGROUND_SHARE},
+    positive_fraction={spec.foreground_share},
     box_in_features=["p2", "p3", "p4", "p5"],
     box_pooler=pooler({BOX_POOL}),
 {stages}{masks if spec.masks else ""}

@@ -17,7 +17,7 @@ from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.model import ViTDet
 from memdet.models.vitdet.pooler import POOLED_LEVELS, level_of
 from memdet.models.vitdet.pyramid import STRIDES
-from memdet.models.vitdet.roi_heads import STAGE_CODERS
+from memdet.models.vitdet.regions import STAGE_CODERS
 from memdet.models.vitdet.rpn import NMS_IOU
 
 op: Any = opset18  # its annotations describe ONNX values, and the exporter passes its own stand-ins

@@ -9,6 +9,32 @@ class PaddedPyramid(SimpleFeaturePyramid):
 
 """
 
+STEM_PYRAMID = '''
+
+class StemPyramid({base}):
+    """Convolutions on the pixels add detail to the two finest levels."""
+
+    def __init__(self, *, out_channels, width={width}, **arguments):
+        super().__init__(out_channels=out_channels, **arguments)
+        nn, first = torch.nn, -(-width // 2)
+
+        def layer(in_channels, stride):
+            return nn.Conv2d(in_channels, width, stride + 2, stride, 1), get_norm("LN", width), nn.GELU()
+
+        self.stem = nn.Module()
+        self.stem.to_4 = nn.Sequential(nn.Conv2d(3, first, 4, 2, 1), nn.GELU(), *layer(first, 2), *layer(width, 1))
+        self.stem.to_8 = nn.Sequential(*layer(width, 2))
+        self.stem.out_4 = Conv2d(width, out_channels, 1, bias=False, norm=get_norm("LN", out_channels))
+        self.stem.out_8 = Conv2d(width, out_channels, 1, bias=False, norm=get_norm("LN", out_channels))
+
+    def forward(self, images):
+        levels, fine = super().forward(images), self.stem.to_4(images)
+        levels["p2"] = levels["p2"] + self.stem.out_4(fine)
+        levels["p3"] = levels["p3"] + self.stem.out_8(self.stem.to_8(fine))
+        return levels
+
+'''
+
 TAPPED_VIT = '''
 
 class TappedViT({base}):

@@ -70,7 +70,7 @@ class ViTDet(DetectionModel):
         self, samples: Sequence[Sample], normalisers: Sequence[float], execution: Execution
     ) -> dict[str, Tensor]:
         like = self.backbone.net.pos_embed
-        truths = [Truth.of(sample, like) for sample in samples]
+        truths = [Truth.of(sample, like, self.spec.balanced_sampling) for sample in samples]
         pixels = normalised_batch([sample.image for sample in samples], self.batch_key(samples[0]), like)
         levels = self.backbone(pixels, execution, [sample.seed for sample in samples])
         anchors = self.proposal_generator.anchors(levels)

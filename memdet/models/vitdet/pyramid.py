@@ -1,4 +1,4 @@
-"""The simple feature pyramid: every level comes from the ViT's one map."""
+"""The simple feature pyramid: every level comes from the ViT's one map. A stem can add detail to the finest two."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,25 @@ from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.models.vitdet.vit import ViT
 
 STRIDES = (4, 8, 16, 32, 64)
+
+
+class Stem(nn.Module):
+    def __init__(self, width: int, channels: int) -> None:
+        super().__init__()
+
+        def layer(in_channels: int, stride: int) -> list[nn.Module]:
+            # An even kernel centres each output on its cell, where RoIAlign expects it.
+            return [nn.Conv2d(in_channels, width, stride + 2, stride, 1), ChannelNorm(width), nn.GELU()]
+
+        first = -(-width // 2)
+        self.to_4 = nn.Sequential(nn.Conv2d(3, first, 4, 2, 1), nn.GELU(), *layer(first, 2), *layer(width, 1))
+        self.to_8 = nn.Sequential(*layer(width, 2))
+        self.out_4, self.out_8 = NormedConv(width, channels, 1), NormedConv(width, channels, 1)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return maps at strides 4 and 8."""
+        fine = self.to_4(pixels)
+        return self.out_4(fine), self.out_8(self.to_8(fine))
 
 
 class Pyramid(nn.Module):
@@ -32,10 +51,14 @@ class Pyramid(nn.Module):
         self.simfp_4 = level(width)
         self.simfp_5 = level(width, nn.MaxPool2d(2))
         self.net = ViT(spec)
+        self.stem = Stem(spec.stem_channels, spec.channels) if spec.stem_channels else None
 
     def forward(self, pixels: Tensor, execution: Execution, seeds: Sequence[int] = ()) -> list[Tensor]:
         """Return one (B, channels, H / stride, W / stride) map for each of STRIDES."""
         last = self.net(pixels, execution, seeds)
         stages = self.simfp_2, self.simfp_3, self.simfp_4, self.simfp_5
         levels = [execution.run("pyramid", stage, last) for stage in stages]
+        if self.stem is not None:
+            for index, detail in enumerate(execution.run("pyramid", self.stem, pixels)):
+                levels[index] = levels[index] + detail
         return [*levels, levels[-1][:, :, ::2, ::2]]

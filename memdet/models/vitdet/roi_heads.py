@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -14,25 +13,12 @@ from memdet.models.inputs import upload
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL, MASK_SIDE, BoxPredictor, MaskHead, box_head
 from memdet.models.vitdet.pooler import Pooler
+from memdet.models.vitdet.regions import STAGE_CODERS, STAGE_IOUS, Regions, box_losses, draw, refined
 from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.models.vitdet.truth import Truth
 from memdet.structures import Detections
 
-# From Cascade R-CNN (Cai and Vasconcelos 2018).
-STAGE_IOUS = (0.5, 0.6, 0.7)
-STAGE_CODERS = (box_ops.BoxCoder(10, 5), box_ops.BoxCoder(20, 10), box_ops.BoxCoder(30, 15))
-FOREGROUND_SHARE = 0.25
 MASKS_AT_ONCE = 128
-
-
-@dataclass(frozen=True)
-class Regions:
-    """One image's RoIs in one stage of training."""
-
-    boxes: Tensor  # (R, 4)
-    objects: Tensor  # (R,) the object that each overlaps most
-    foreground: Tensor  # (R,) bool
-    counted: Tensor  # (R,) bool; the others only keep R independent of values
 
 
 class ROIHeads(nn.Module):
@@ -51,17 +37,17 @@ class ROIHeads(nn.Module):
         self, pooler: Pooler, proposals: Sequence[Tensor], truths: Sequence[Truth], execution: Execution
     ) -> dict[str, Tensor]:
         """Return the sum over the images of each image's own mean."""
-        drawn = regions = [self._draw(boxes, truth) for boxes, truth in zip(proposals, truths, strict=True)]
+        drawn = regions = [draw(self.spec, boxes, truth) for boxes, truth in zip(proposals, truths, strict=True)]
         losses: dict[str, Tensor] = {}
         for stage in range(len(self.stages)):
             logits, deltas = self.run_stage(stage, pooler([part.boxes for part in regions], BOX_POOL), execution)
             counts = [len(part.boxes) for part in regions]
             images = list(zip(logits.split(counts), deltas.split(counts), regions, truths, strict=True))
-            of_class, of_box = torch.stack([self._box_losses(stage, *image) for image in images]).sum(0)
+            of_class, of_box = torch.stack([box_losses(self.spec, stage, *image) for image in images]).sum(0)
             suffix = f"_stage{stage}" if self.spec.cascade else ""
             losses |= {f"loss_cls{suffix}": of_class, f"loss_box_reg{suffix}": of_box}
             if stage + 1 < len(self.stages):
-                regions = [_refined(stage, *image[1:]) for image in images]
+                regions = [refined(stage, *image[1:]) for image in images]
         if self.mask_head is not None:
             losses["loss_mask"] = self._mask_loss(self.mask_head, pooler, drawn, truths, execution)
         return losses
@@ -105,25 +91,6 @@ class ROIHeads(nn.Module):
         pairs = torch.arange(len(scores) * per_roi, device=scores.device)
         return pairs // per_roi, pairs % per_roi
 
-    def _draw(self, proposals: Tensor, truth: Truth) -> Regions:
-        boxes = torch.cat([proposals, truth.boxes])
-        iou, objects, _ = box_ops.match(boxes, truth.boxes)
-        overlaps, count = iou >= STAGE_IOUS[0], self.spec.roi_samples
-        chosen, foreground, counted = box_ops.sample(
-            overlaps, ~overlaps, count, int(count * FOREGROUND_SHARE), truth.generator
-        )
-        return Regions(boxes[chosen], objects[chosen], foreground, counted)
-
-    def _box_losses(self, stage: int, logits: Tensor, deltas: Tensor, regions: Regions, truth: Truth) -> Tensor:
-        """Return one image's classification and regression loss, (2,)."""
-        classes = truth.classes_of(regions.objects)
-        labels = torch.where(regions.foreground, classes, self.spec.num_classes)
-        of_class = F.cross_entropy(logits, labels, reduction="none") * regions.counted
-        own = deltas.expand(-1, self.spec.num_classes, -1).gather(1, classes[:, None, None].expand(-1, 1, 4))[:, 0]
-        wanted = STAGE_CODERS[stage].encode(truth.boxes_of(regions.objects), regions.boxes)
-        of_box = (own - torch.where(regions.foreground[:, None], wanted, 0)).abs().sum(1) * regions.foreground
-        return torch.stack([of_class.sum(), of_box.sum()]) / regions.counted.sum().clamp(min=1)
-
     def _mask_loss(
         self, head: MaskHead, pooler: Pooler, drawn: Sequence[Regions], truths: Sequence[Truth], execution: Execution
     ) -> Tensor:
@@ -136,8 +103,7 @@ class ROIHeads(nn.Module):
 
     def _mask_targets(self, regions: Regions, truth: Truth, execution: Execution) -> tuple[Tensor, Tensor, Tensor]:
         """Return the foreground RoIs whose object has a mask, their classes, and those masks."""
-        most = int(self.spec.roi_samples * FOREGROUND_SHARE)
-        objects = torch.where(regions.foreground, regions.objects, -1)[:most].tolist()
+        objects = torch.where(regions.foreground, regions.objects, -1)[: self.spec.foreground_rois].tolist()
         masked = [index for index, mask in enumerate(truth.masks) if mask is not None]
         if execution.worst_case:
             objects = masked[:1] * len(objects)
@@ -152,11 +118,3 @@ class ROIHeads(nn.Module):
         wanted = [truth.mask_within(index, part, MASK_SIDE) for index, part in groups]
         nothing = boxes.new_zeros(0, MASK_SIDE, MASK_SIDE, dtype=torch.bool)
         return boxes, truth.classes_of(regions.objects[rois]), torch.cat([nothing, *wanted])
-
-
-def _refined(stage: int, deltas: Tensor, regions: Regions, truth: Truth) -> Regions:
-    """Return the next stage's RoIs: this stage's boxes, matched again at a stricter IoU."""
-    boxes = box_ops.clip(STAGE_CODERS[stage].decode(deltas.detach()[:, 0], regions.boxes), *truth.size)
-    counted = regions.counted & box_ops.has_area(boxes)
-    iou, objects, _ = box_ops.match(boxes, truth.boxes)
-    return Regions(boxes, objects, (iou >= STAGE_IOUS[stage + 1]) & counted, counted)

@@ -13,12 +13,11 @@ from memdet.models.inputs import upload, wide
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.layers import start_small
 from memdet.models.vitdet.pyramid import STRIDES
-from memdet.models.vitdet.spec import ViTDetSpec
+from memdet.models.vitdet.spec import NEGATIVE_IOU, ViTDetSpec
 from memdet.models.vitdet.truth import Truth
 
 # As in detectron2's configs/common/models/mask_rcnn_fpn.py.
 ASPECT_RATIOS = (0.5, 1.0, 2.0)
-NEGATIVE_IOU, POSITIVE_IOU = 0.3, 0.7
 NMS_IOU = 0.7
 CODER = box_ops.BoxCoder()
 
@@ -119,16 +118,18 @@ class RPN(nn.Module):
         images = torch.arange(len(chosen), device=chosen.device) // len(drawn[0][0])
         logits, deltas = self.rpn_head.at(levels, images, chosen)
         objectness = F.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
+        distance = self.spec.rpn_box_weight * (deltas - wanted).abs().sum(1)
         return {
             "loss_rpn_cls": (objectness * counted).sum() / self.spec.anchor_samples,
-            "loss_rpn_loc": ((deltas - wanted).abs().sum(1) * positive).sum() / self.spec.anchor_samples,
+            "loss_rpn_loc": (distance * positive).sum() / self.spec.anchor_samples,
         }
 
     def _draw(self, anchors: Tensor, truth: Truth) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         iou, objects, is_closest = box_ops.match(anchors, truth.boxes)
         count = self.spec.anchor_samples
+        fits, misses = (iou >= self.spec.anchor_iou) | is_closest, (iou < NEGATIVE_IOU) & ~is_closest
         chosen, positive, counted = box_ops.sample(
-            (iou >= POSITIVE_IOU) | is_closest, (iou < NEGATIVE_IOU) & ~is_closest, count, count // 2, truth.generator
+            fits, misses, count, count // 2, truth.generator, truth.crowding(fits, objects)
         )
         wanted = CODER.encode(truth.boxes_of(objects[chosen]), anchors[chosen])
         return chosen, positive, counted, torch.where(positive[:, None], wanted, 0)

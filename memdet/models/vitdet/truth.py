@@ -9,6 +9,8 @@ from torchvision.ops import roi_align
 from memdet.models.inputs import upload
 from memdet.structures import MaskCrop, Sample
 
+RARITY_POWER = 0.7  # 0 would give each object of an image the same share, and 1 each class
+
 
 @dataclass(frozen=True)
 class Truth:
@@ -17,15 +19,20 @@ class Truth:
     classes: Tensor  # (N,)
     masks: tuple[MaskCrop | None, ...]  # on the host: only those that an RoI picks are ever uploaded
     generator: torch.Generator
+    weights: Tensor | None = None  # (N,) each object's share of the positives, if they are balanced
 
     @classmethod
-    def of(cls, sample: Sample, like: Tensor) -> "Truth":
+    def of(cls, sample: Sample, like: Tensor, balanced: bool = False) -> "Truth":
+        weights = None
+        if balanced and len(sample.classes):
+            weights = upload(sample.classes.bincount()[sample.classes].to(like.dtype) ** -RARITY_POWER, like.device)
         return cls(
             size=(sample.image.shape[1], sample.image.shape[2]),
             boxes=upload(sample.boxes, like.device).to(like.dtype),
             classes=upload(sample.classes, like.device),
             masks=sample.masks,
             generator=torch.Generator(like.device).manual_seed(sample.seed),
+            weights=weights,
         )
 
     def boxes_of(self, objects: Tensor) -> Tensor:
@@ -34,6 +41,13 @@ class Truth:
 
     def classes_of(self, objects: Tensor) -> Tensor:
         return self.classes[objects] if len(self.classes) else torch.zeros_like(objects)
+
+    def crowding(self, positive: Tensor, objects: Tensor) -> Tensor | None:
+        """Return, for each candidate, how many positives compete for its object's share, scaled to at most 1."""
+        if self.weights is None:
+            return None
+        crowds = torch.zeros_like(self.weights).index_add_(0, objects, positive.to(self.weights.dtype)) / self.weights
+        return (crowds / crowds.max().clamp(min=1))[objects]
 
     def mask_within(self, index: int, rois: Tensor, side: int) -> Tensor:
         """Return one object's mask as seen through each of (R, 4) RoIs: (R, side, side) bool."""

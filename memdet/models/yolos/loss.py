@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from torchvision.ops import box_convert, generalized_box_iou, generalized_box_iou_loss
+from torchvision.ops import box_convert, generalized_box_iou
 
 from memdet.models.inputs import upload
+from memdet.models.overlap import paired_iou
 
 # Of the matching cost and the loss alike; the class term weighs 1.
 L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0
@@ -42,7 +43,7 @@ def set_losses(
     of_class = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
     of_class = torch.where(matched, of_class, NO_OBJECT_WEIGHT * of_class)
     of_distance = (boxes - wanted).abs().sum(-1) * matched
-    of_overlap = generalized_box_iou_loss(_corners(boxes), _corners(wanted), eps=1e-20) * matched
+    of_overlap = (1 - paired_iou(_corners(boxes), _corners(wanted))[1]) * matched
     box_count = max(step_totals[0], 1)
     return {
         "loss_ce": of_class.sum() / step_totals[1],

@@ -1,0 +1,235 @@
+"""memdet and a peer in turn, with the same weights, images, precision and total batch.
+
+    python benchmarks/speed.py [vitdet] [inference] [yolos] [loading] [KEY=VALUE ...]
+
+A ratio is the peer's time over memdet's. Images come from MEMDET_TEST_DATA, and weights are random. All but `yolos`
+need detectron2: release 0.6, or its main branch in MEMDET_DETECTRON2_SOURCE. Overrides are those of `memdet train`,
+such as train.device=cpu, train.compile=True or train.image_size=256.
+"""
+
+import argparse
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from timing import TERA, Comparison, Work, compare, matmul_rate
+from torch import Tensor, nn
+from transformers_peer import processed
+from vitdet_peer import checkpointed, import_detectron2, inputs_of, peer_of
+
+from memdet.config.selection import Selection, resolve
+from memdet.config.tiers import load_tier
+from memdet.data.catalog import load_dataset
+from memdet.data.loader import train_batches
+from memdet.data.transforms import ScaleJitter
+from memdet.data.views import View, render
+from memdet.engine.costs import Costs
+from memdet.engine.hardware import choose_device, target_of_device
+from memdet.engine.optimizer import build_optimizer
+from memdet.engine.preset_job import PresetJob
+from memdet.engine.step import Learner, micro_batches
+from memdet.engine.tuning import settings_of
+from memdet.execution import DTYPES, Execution, MemorySettings, Target
+from memdet.models.inputs import PATCH
+from memdet.structures import Sample
+
+# Width over height, as photos come: mostly landscape, some portrait.
+PHOTO_ASPECTS = (4 / 3, 4 / 3, 4 / 3, 3 / 2, 3 / 2, 1, 3 / 4, 2 / 3)
+
+
+@dataclass(frozen=True)
+class Ours:
+    """A preset, built as training builds it."""
+
+    job: PresetJob
+    model: Any
+    learner: Learner
+
+    @classmethod
+    def of(cls, preset: str, classes: int, overrides: Sequence[str]) -> "Ours":
+        job = PresetJob(resolve(Selection(preset, overrides=[f"model.num_classes={classes}", *overrides])), None)
+        torch.manual_seed(0)
+        model = job.build_model().to(choose_device(job.settings.device))
+        target = model.checked_target(target_of_device(job.settings, model.device))
+        target = replace(target, compiled=job.settings.compile)
+        optimizer = build_optimizer(job.config.optimizer, model)
+        return cls(job, model, Learner.of(model, optimizer, target, job.settings.clip_grad_norm))
+
+    def step(self, samples: Sequence[Sample], memory: MemorySettings) -> None:
+        self.learner.accumulate(samples, self.model.normalisers(samples), memory)
+        self.learner.update()
+
+    def stepper_for(self, peer: nn.Module) -> Callable[[Iterable[Callable[[], Tensor]]], None]:
+        """Return a plain optimizer step for the peer, with fused AdamW. It takes one loss function for each pass."""
+        optimizer = torch.optim.AdamW(peer.parameters(), self.job.config.optimizer.lr, fused=True)
+        scaler = deepcopy(self.learner.scaler)
+
+        def step(passes: Iterable[Callable[[], Tensor]]) -> None:
+            optimizer.zero_grad()
+            for loss_of_pass in passes:
+                with peer_autocast(self.learner.target):
+                    loss = loss_of_pass()
+                scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            if self.learner.clip_grad_norm:
+                nn.utils.clip_grad_norm_(peer.parameters(), self.learner.clip_grad_norm)
+            scaler.step(optimizer)
+            scaler.update()
+
+        return step
+
+
+def peer_autocast(target: Target) -> torch.autocast:
+    """As `Target.autocast`, but with the weight cache that a peer would have."""
+    half = target.precision != "fp32"
+    return torch.autocast(target.device, DTYPES[target.precision] if half else None, enabled=half)
+
+
+def bottles() -> Any:
+    return load_dataset(Path(os.environ["MEMDET_TEST_DATA"], "bottles"))
+
+
+def vitdet_pair(options: argparse.Namespace) -> tuple[Ours, Any, list[Sample]]:
+    print(f"The peer is {import_detectron2()}.")
+    dataset = bottles()
+    ours = Ours.of("vitdet_b", len(dataset.classes), options.overrides)
+    whole_images = ScaleJitter(ours.job.settings.image_size, 1, 1)
+    count = options.batch_size or (8 if ours.model.device.type == "cuda" else 1)
+    stream = train_batches(
+        dataset.splits["train"], whole_images, total_batch_size=count, seed=0, masks=True, num_workers=0
+    )
+    with closing(stream):
+        return ours, peer_of(ours.model), next(stream)
+
+
+def vitdet(options: argparse.Namespace) -> list[Comparison]:
+    ours, peer, samples = vitdet_pair(options)
+    from detectron2.utils.events import EventStorage
+
+    step, inputs = ours.stepper_for(peer), inputs_of(samples)
+
+    def loss(part: list[dict[str, Any]]) -> Tensor:
+        with EventStorage():
+            return sum(peer(part).values()) * len(part) / len(inputs)
+
+    def peer_step(size: int) -> None:
+        step(partial(loss, inputs[start : start + size]) for start in range(0, len(inputs), size))
+
+    tier = settings_of(load_tier(12).presets["vitdet_b"], Costs(ours.job, ours.learner.target))
+
+    def peer_step_at_12gb() -> None:
+        with checkpointed(peer):
+            peer_step(tier.micro_batch_size)
+
+    plain = at_12gb = Work("memdet", partial(ours.step, samples, MemorySettings()))
+    if tier.recomputed or min(tier.micro_batch_size, len(samples)) > 1:
+        at_12gb = Work("memdet, 12 GB settings", partial(ours.step, samples, tier))
+    name = f"ViTDet-B step, batch {len(samples)}"
+    return [
+        Comparison(f"{name}, neither recomputing", 1.4, plain, Work("peer", partial(peer_step, 1))),
+        Comparison(f"{name}, 12 GB settings", 1.7, at_12gb, Work("peer, checkpointed", peer_step_at_12gb)),
+    ]
+
+
+def inference(options: argparse.Namespace) -> list[Comparison]:
+    ours, peer, samples = vitdet_pair(options)
+    model, target, image = ours.model.eval(), ours.learner.target, samples[0].image
+
+    def our_scores() -> Tensor:
+        with target.autocast(model.device):
+            return model.detect([image], Execution(target))[0].scores
+
+    @torch.no_grad()
+    def peer_scores() -> Tensor:
+        with peer_autocast(target):
+            return peer.eval().inference([{"image": image}], do_postprocess=False)[0].scores
+
+    found, expected = our_scores(), peer_scores()
+    apart = max(abs(a - b) for a, b in zip(found.tolist(), expected.tolist(), strict=False))
+    print(f"{len(found)} detections against the peer's {len(expected)}, with scores at most {apart:.1e} apart.")
+    return [Comparison("ViTDet-B inference", 1.25, Work("memdet", our_scores), Work("peer", peer_scores))]
+
+
+def yolos(options: argparse.Namespace) -> list[Comparison]:
+    from transformers import YolosImageProcessor
+
+    dataset = bottles()
+    ours = Ours.of("yolos_small", len(dataset.classes), options.overrides)
+    short = ours.job.augmentation.min_short * ours.job.settings.image_size
+    records = zip(dataset.splits["train"], islice(cycle(PHOTO_ASPECTS), options.batch_size or 8), strict=False)
+    samples = [stretched(record, short * max(1 / aspect, 1), short * max(aspect, 1)) for record, aspect in records]
+    peer, prepare = deepcopy(ours.model.network), partial(processed, YolosImageProcessor(), device=ours.model.device)
+    step = ours.stepper_for(peer)
+
+    def loss(batch: dict[str, Any]) -> Tensor:
+        return peer(batch["pixel_values"], labels=batch["labels"]).loss
+
+    padded = [partial(loss, prepare(samples))]
+    by_shape = [partial(loss, prepare(group)) for group in micro_batches(ours.model, samples, len(samples))]
+    own = Work("memdet", partial(ours.step, samples, MemorySettings(len(samples))))
+    name = f"YOLOS-small step, batch {len(samples)}, short side {short:.0f}"
+    return [
+        Comparison(name, 1.25, own, Work("peer", partial(step, padded))),
+        Comparison(f"{name}, padding aside", None, own, Work("peer, one pass for each shape", partial(step, by_shape))),
+    ]
+
+
+def stretched(record: dict[str, Any], height: float, width: float) -> Sample:
+    size = (max(round(side / PATCH), 1) * PATCH for side in (height, width))
+    return render(record, View((0, 0, record["width"], record["height"]), *size), masks=False).to_sample()
+
+
+def loading(options: argparse.Namespace) -> list[Comparison]:
+    import_detectron2()
+    from detectron2.data import DatasetMapper
+    from detectron2.data import transforms as T
+
+    size, records = 1024, bottles().splits["train"]
+    jitter = [T.RandomFlip(), T.ResizeScale(0.1, 2.0, size, size), T.FixedSizeCrop((size, size), pad=False)]
+    mapper = DatasetMapper(True, augmentations=jitter, image_format="RGB", use_instance_mask=True, recompute_boxes=True)
+    dicts = list(records)
+    stream = train_batches(
+        records, ScaleJitter(size, boxes_from_masks=True), total_batch_size=1, seed=0, masks=True, num_workers=0
+    )
+
+    def on_one_core(samples: Callable[[], Iterable[object]]) -> None:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        deque(samples(), maxlen=0)
+        torch.set_num_threads(threads)
+
+    ours = Work("memdet", partial(on_one_core, lambda: islice(stream, len(dicts))))
+    peer = Work("detectron2's mapper", partial(on_one_core, lambda: map(mapper, dicts)))
+    return [Comparison(f"Loading and augmenting {len(dicts)} images on one core", 1.5, ours, peer)]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (vitdet, inference, yolos, loading)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="PART_OR_OVERRIDE")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--batch-size", type=int, help="by default 8, but 1 for ViTDet on the CPU")
+    options = parser.parse_args()
+    options.overrides = [word for word in options.words if "=" in word]
+    chosen = [word for word in options.words if "=" not in word] or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part called {min(unknown)}; choose from {', '.join(parts)}")
+    settings = PresetJob(resolve(Selection("vitdet_b", overrides=options.overrides)), None).settings
+    target = replace(target_of_device(settings, choose_device(settings.device)), compiled=settings.compile)
+    limit = matmul_rate(target)
+    machine = torch.cuda.get_device_name() if target.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{machine}, torch {torch.__version__}, {target.precision}, matmul rate {limit / TERA:.3g} TFLOP/s")
+    for name in chosen:
+        compare(parts[name](options), target, options.repeats, limit)
+
+
+if __name__ == "__main__":
+    main()

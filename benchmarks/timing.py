@@ -1,0 +1,85 @@
+"""Timing pieces of work in turn, with their FLOPs and the machine's limit beside them."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from memdet.execution import DTYPES, Target
+
+TERA = 1e12
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    run: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    goal: float | None  # for the peer's time over ours
+    ours: Work
+    peer: Work
+
+
+def seconds_of(run: Callable[[], object], target: Target) -> float:
+    synchronize = torch.get_device_module(target.device).synchronize
+    synchronize()
+    started = time.perf_counter()
+    run()
+    synchronize()
+    return time.perf_counter() - started
+
+
+def flops_of(run: Callable[[], object]) -> int:
+    """Count matrix products, convolutions and attention, as they are run: recomputation and padding count."""
+
+    def forward(query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any) -> int:
+        return 2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
+
+    def backward(upstream: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+        return 2 * math.prod(query[:-1]) * key[-2] * (3 * key[-1] + 2 * value[-1])  # the scores are made again
+
+    on_cpu = {  # PyTorch's counter knows only CUDA's attention kernels
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
+    }
+    with FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+        run()
+    return counter.get_total_flops()
+
+
+def matmul_rate(target: Target) -> float:
+    """Return the best FLOP/s of a large matrix product."""
+    side = 8192 if target.device == "cuda" else 2048
+    matrix = torch.randn(side, side, dtype=DTYPES[target.precision], device=target.device)
+    return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, target) for _ in range(10))
+
+
+def compare(comparisons: Sequence[Comparison], target: Target, repeats: int, limit: float) -> None:
+    """Warm each work up, run them all in turn `repeats` times, and print the times and the ratios within a turn."""
+    works = list(dict.fromkeys(work for each in comparisons for work in (each.ours, each.peer)))
+    flops = {work: flops_of(work.run) for work in works}
+    if target.device == "cuda" or target.compiled:  # the counted run neither chose kernels nor compiled them
+        for work in works:
+            work.run()
+    turns = [{work: seconds_of(work.run, target) for work in works} for _ in range(repeats)]
+    for work in works:
+        times = [turn[work] for turn in turns]
+        share = flops[work] / statistics.median(times) / limit
+        arithmetic = f", {flops[work] / TERA:.2f} TFLOP, {share:.0%} of the matmul rate" if flops[work] else ""
+        print(f"  {work.name}: {_with_spread(times)} s{arithmetic}")
+    for each in comparisons:
+        ratios = [turn[each.peer] / turn[each.ours] for turn in turns]
+        print(f"{each.name}: ratio {_with_spread(ratios)}" + (f", target {each.goal}" if each.goal else ""), flush=True)
+
+
+def _with_spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
