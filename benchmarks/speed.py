@@ -101,7 +101,7 @@ def vitdet_pair(options: argparse.Namespace) -> tuple[Ours, Any, list[Sample]]:
     print(f"The peer is {import_detectron2()}.")
     dataset = bottles()
     ours = Ours.of("vitdet_b", len(dataset.classes), options.overrides)
-    whole_images = ScaleJitter(ours.job.settings.image_size, 1, 1)
+    whole_images = ScaleJitter(ours.model.spec.image_size, 1, 1)
     count = options.batch_size or (8 if ours.model.device.type == "cuda" else 1)
     stream = train_batches(
         dataset.splits["train"], whole_images, total_batch_size=count, seed=0, masks=True, num_workers=0
@@ -118,7 +118,7 @@ def vitdet(options: argparse.Namespace) -> list[Comparison]:
 
     def loss(part: list[dict[str, Any]]) -> Tensor:
         with EventStorage():
-            return sum(peer(part).values()) * len(part) / len(inputs)
+            return torch.stack(list(peer(part).values())).sum() * len(part) / len(inputs)
 
     def peer_step(size: int) -> None:
         step(partial(loss, inputs[start : start + size]) for start in range(0, len(inputs), size))
@@ -183,8 +183,8 @@ def yolos(options: argparse.Namespace) -> list[Comparison]:
 
 
 def stretched(record: dict[str, Any], height: float, width: float) -> Sample:
-    size = (max(round(side / PATCH), 1) * PATCH for side in (height, width))
-    return render(record, View((0, 0, record["width"], record["height"]), *size), masks=False).to_sample()
+    rows, columns = (max(round(side / PATCH), 1) * PATCH for side in (height, width))
+    return render(record, View((0, 0, record["width"], record["height"]), rows, columns), masks=False).to_sample()
 
 
 def loading(options: argparse.Namespace) -> list[Comparison]:

@@ -1,6 +1,6 @@
 """transformers' `YolosForObjectDetection`, and the names under which its weights are stored."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,7 @@ def build_network(spec: YolosSpec) -> "YolosForObjectDetection":
 
 
 @contextmanager
-def blocks_run_by(execution: Execution, blocks: Sequence[Any], outputs: int) -> Iterator[None]:
+def blocks_run_by(execution: Execution, blocks: nn.ModuleList, outputs: int) -> Iterator[None]:
     """Send each block's forward through `execution.run`. transformers' own switch is for all blocks or none.
 
     The last block then gives only the last `outputs` tokens, since nothing reads the others.
@@ -57,7 +57,7 @@ def blocks_run_by(execution: Execution, blocks: Sequence[Any], outputs: int) -> 
             forward = partial(_last_tokens, block, outputs)
         else:
             forward = partial(execution.target.kernel(type(block).forward), block)
-        block.forward = partial(run, f"block{index}", forward)
+        block.forward = partial(run, f"block{index}", forward)  # type: ignore[method-assign]
     try:
         yield
     finally:
