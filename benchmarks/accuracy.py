@@ -1,6 +1,6 @@
 """`vitdet_s` with its own defaults but for input size and length, and DETR for the same time on the sets of boxes.
 
-    python benchmarks/accuracy.py [DATASET ...] [--no-peer] [--keep FOLDER]
+    python benchmarks/accuracy.py [DATASET ...] [--test] [--no-peer] [--keep FOLDER]
 
 The datasets come from MEMDET_TEST_DATA. The peer needs `timm` and the Hub. Both are scored on their last weights.
 """
@@ -44,25 +44,27 @@ def show(label: str, scores: Mapping[str, float | None]) -> None:
     print(f"= {label}:", *headline, sep="  ", flush=True)
 
 
-def run(name: str, folder: Path, with_peer: bool) -> None:
+def run(name: str, folder: Path, with_test: bool, with_peer: bool) -> None:
     trial, source = TRIALS[name], Path(os.environ["MEMDET_TEST_DATA"], name)
     overrides = [f"train.image_size={trial.image_size}", f"train.epochs={trial.epochs}", "train.eval_period=0"]
     cost = measure(["--preset", "vitdet_s", "--data", str(source), *overrides], folder)
     print(f"= {name}: {cost['seconds'] / 60:.1f} minutes, {cost['ram_gib']:.2f} GiB of RAM; the goal is {trial.goal}")
-    for split in trial.splits:
+    splits = trial.splits if with_test else ("val",)
+    for split in splits:
         command = [sys.executable, "-m", "memdet", "eval", str(folder), "--split", split, "--json"]
         show(f"{name}, memdet, {split}", json.loads(subprocess.check_output(command)))
     data = prepare_data(source)
     if with_peer and not data.has_masks:
         peer = Detr(PresetJob(resolve(Selection("vitdet_s", overrides=overrides)), data))
         steps = peer.train(cost["seconds"])
-        for split in trial.splits:
+        for split in splits:
             show(f"{name}, DETR after {steps} steps, {split}", peer.scores(data.splits[split]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("datasets", nargs="*", default=list(TRIALS), metavar="DATASET", help=", ".join(TRIALS))
+    parser.add_argument("--test", action="store_true", help="also score the test splits; choose on val alone")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs")
     options = parser.parse_args()
@@ -70,7 +72,7 @@ def main() -> None:
         parser.error(f"there is no dataset called {min(unknown)}; choose from {', '.join(TRIALS)}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.datasets:
-            run(name, Path(options.keep or scratch, name), not options.no_peer)
+            run(name, Path(options.keep or scratch, name), options.test, not options.no_peer)
 
 
 if __name__ == "__main__":

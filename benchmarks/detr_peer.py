@@ -10,9 +10,8 @@ import torch
 from transformers_peer import processed
 
 from memdet.data.images import read_record_image
-from memdet.data.loader import train_batches
 from memdet.data.records import Records
-from memdet.engine.hardware import choose_device
+from memdet.engine.hardware import choose_device, target_of_device
 from memdet.engine.preset_job import PresetJob
 from memdet.results.prediction import Prediction, resize_for_model, to_original_pixels
 from memdet.results.scoring import score
@@ -24,7 +23,7 @@ RATE, BACKBONE_RATE, WEIGHT_DECAY, CLIP = 1e-4, 1e-5, 1e-4, 0.1
 
 
 class Detr:
-    """It gets the job's input size, total batch and augmented images, and keeps the pretrained boxes' head."""
+    """It gets the job's input size, total batch, precision and augmented images. Only its class layer is new."""
 
     def __init__(self, job: PresetJob) -> None:
         from transformers import AutoImageProcessor, AutoModelForObjectDetection
@@ -43,17 +42,21 @@ class Detr:
             for inside, rate in ((True, BACKBONE_RATE), (False, RATE))
         ]
         optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
-        options: dict[str, Any] = {"total_batch_size": job.settings.total_batch_size, "seed": job.settings.seed}
-        stream = train_batches(job.data.splits["train"], job.augmentation, masks=False, num_workers=0, **options)
+        stream, target = job.batches(0, model.device), target_of_device(job.settings, model.device)
+        scaler = torch.amp.GradScaler(target.device, enabled=target.precision == "fp16")
         started, steps = time.perf_counter(), 0
         with closing(stream):
             while (done := (time.perf_counter() - started) / seconds) < 1:
                 for group, rate in zip(optimizer.param_groups, (BACKBONE_RATE, RATE), strict=True):
                     group["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
                 optimizer.zero_grad()
-                model(**processed(self.processor, next(stream), model.device)).loss.backward()
+                with target.autocast(model.device):
+                    loss = model(**processed(self.processor, next(stream), model.device)).loss
+                scaler.scale(loss).backward()
+                scaler.unscale_(optimizer)
                 torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-                optimizer.step()
+                scaler.step(optimizer)
+                scaler.update()
                 steps += 1
         return steps
 

@@ -5,17 +5,18 @@
 A ratio is the peer's time over memdet's. Images come from MEMDET_TEST_DATA, and weights are random. All but `yolos`
 need detectron2: release 0.6, or its main branch in MEMDET_DETECTRON2_SOURCE. Overrides are those of `memdet train`,
 such as train.device=cpu, train.compile=True or train.image_size=256.
+Both sides stay on the device, and the peer gets memdet's micro-batch, so `vitdet` needs a card of 24 GB.
 """
 
 import argparse
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ class Ours:
     job: PresetJob
     model: Any
     learner: Learner
+    seeds: Iterator[int] = field(default_factory=count)
 
     @classmethod
     def of(cls, preset: str, classes: int, overrides: Sequence[str]) -> "Ours":
@@ -64,6 +66,7 @@ class Ours:
         return cls(job, model, Learner.of(model, optimizer, target, job.settings.clip_grad_norm))
 
     def step(self, samples: Sequence[Sample], memory: MemorySettings) -> None:
+        samples = [replace(sample, seed=next(self.seeds)) for sample in samples]  # or drop path would never vary
         self.learner.accumulate(samples, self.model.normalisers(samples), memory)
         self.learner.update()
 
@@ -101,10 +104,10 @@ def vitdet_pair(options: argparse.Namespace) -> tuple[Ours, Any, list[Sample]]:
     print(f"The peer is {import_detectron2()}.")
     dataset = bottles()
     ours = Ours.of("vitdet_b", len(dataset.classes), options.overrides)
-    whole_images = ScaleJitter(ours.model.spec.image_size, 1, 1)
-    count = options.batch_size or (8 if ours.model.device.type == "cuda" else 1)
+    whole_images = ScaleJitter(ours.model.spec.image_size, 1, 1, horizontal_flip=False)
+    images = options.batch_size or (8 if ours.model.device.type == "cuda" else 1)
     stream = train_batches(
-        dataset.splits["train"], whole_images, total_batch_size=count, seed=0, masks=True, num_workers=0
+        dataset.splits["train"], whole_images, total_batch_size=images, seed=0, masks=True, num_workers=0
     )
     with closing(stream):
         return ours, peer_of(ours.model), next(stream)
@@ -114,7 +117,7 @@ def vitdet(options: argparse.Namespace) -> list[Comparison]:
     ours, peer, samples = vitdet_pair(options)
     from detectron2.utils.events import EventStorage
 
-    step, inputs = ours.stepper_for(peer), inputs_of(samples)
+    step, inputs = ours.stepper_for(peer), inputs_of(samples, bottles().splits["train"])
 
     def loss(part: list[dict[str, Any]]) -> Tensor:
         with EventStorage():

@@ -1,13 +1,14 @@
 """The ViTDet that memdet is timed against: detectron2's own, or transformers' backbone under detectron2 0.6's heads."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -59,18 +60,18 @@ def peer_of(ours: ViTDet) -> nn.Module:
     return model.to(ours.device)
 
 
-def inputs_of(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    from detectron2.structures import BitMasks, Boxes, Instances
+def inputs_of(samples: Sequence[Sample], records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The samples show whole records, unflipped. Masks stay polygons, as in detectron2's recipe."""
+    from detectron2.structures import Boxes, Instances, PolygonMasks
 
-    inputs = []
+    inputs, by_file = [], {record["file_name"]: record for record in records}
     for sample in samples:
-        size = sample.image.shape[1:]
-        bitmaps = torch.zeros(len(sample.boxes), *size, dtype=torch.bool)
-        for bitmap, crop in zip(bitmaps, sample.masks, strict=True):
-            assert crop is not None
-            height, width = crop.pixels.shape
-            bitmap[crop.top : crop.top + height, crop.left : crop.left + width] = torch.tensor(crop.pixels)
-        truth = Instances(size, gt_boxes=Boxes(sample.boxes), gt_classes=sample.classes, gt_masks=BitMasks(bitmaps))
+        size, record = sample.image.shape[1:], by_file[sample.file_name]
+        scale = size[0] / record["height"]
+        outlines = [[scale * np.asarray(part) for part in entry["segmentation"]] for entry in record["annotations"]]
+        truth = Instances(
+            size, gt_boxes=Boxes(sample.boxes), gt_classes=sample.classes, gt_masks=PolygonMasks(outlines)
+        )
         inputs.append({"image": sample.image, "instances": truth})
     return inputs
 

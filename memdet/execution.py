@@ -15,6 +15,7 @@ System = Literal["linux", "windows"]
 Result = TypeVar("Result")
 
 THIS_SYSTEM: System = "windows" if sys.platform == "win32" else "linux"
+MOST_COMPILATIONS = 64  # of one function, which all blocks share; shapes beyond that run as they are written
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -70,4 +71,4 @@ class Execution:
 
 @cache
 def _compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    return torch.compile(function)
+    return torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS)(torch.compile(function))

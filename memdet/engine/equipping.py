@@ -50,7 +50,9 @@ def equip(job: Job, model: Trainable, journal: Journal) -> Trainee:
         yield from resident_tensors(model, optimizer)
         yield from average.resident() if average else ()
 
-    if settings.compile:
+    if settings.compile and model.device.type == "cpu" and fitted.limit_bytes:
+        journal.say_own("train.compile is not applied: on the CPU, train.memory_limit has to see every operator.")
+    elif settings.compile:
         target = with_compiler(target, model.device, journal.say_own)
     learner = Learner.of(model, optimizer, target, settings.clip_grad_norm)
     meter = MemoryMeter(model.device, fitted.limit_bytes, resident)

@@ -58,6 +58,8 @@ class PresetJob(Job):
         assert isinstance(model, DetectionModel)
         source = self.settings.init_checkpoint
         notes = [] if source == "none" else model.load_pretrained(source, self.classes, may_reset=fine_tuning)
+        if source == "none" and (frozen := self.settings.freeze_blocks):
+            notes.append(f"Warning: {frozen} blocks are frozen at random values. Set train.freeze_blocks=0.")
         small_objects = small_object_warning(self.data.splits["train"], model.input_size)
         return [*notes, *model.warnings_for(self.objects), *([small_objects] if small_objects else [])]
 

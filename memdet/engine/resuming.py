@@ -19,7 +19,7 @@ from memdet.results.run import WEIGHTS_FILES, describe_differences, read_descrip
 FIXED = re.compile(r"model\..*|dataloader\.train\.total_batch_size|optimizer\._target_")
 # ... except for these parts of a model, with which the weights keep their meaning.
 FREE = re.compile(
-    r"image_size|anchor_size|max_detections|nms_topk|(score|nms)_thresh|topk_per_image|drop_path|act_checkpoint"
+    r"image_size|max_detections|nms_topk|(score|nms)_thresh|topk_per_image|drop_path|act_checkpoint"
     r"|(coco|backbone)_weights"
 )
 

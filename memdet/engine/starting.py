@@ -1,11 +1,13 @@
 """What training and `--eval-only` both begin with: the config, the job and the model, alike on every rank."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 
 from memdet.config.selection import Resolved, Selection, resolve
-from memdet.engine.checkpoints import Checkpoint
+from memdet.engine.checkpoints import Checkpoint, checkpoints_in
 from memdet.engine.folder import holds_run
 from memdet.engine.job import Job
 from memdet.engine.journal import Journal
@@ -15,6 +17,7 @@ from memdet.engine.stored_config import stored_config
 from memdet.engine.team import Team
 from memdet.errors import ConfigError
 from memdet.models.protocol import Trainable
+from memdet.models.sources import arguments_of_run
 from memdet.results.run import read_description
 
 
@@ -29,8 +32,10 @@ def resolve_run(selection: Selection, resume: bool, team: Team) -> Resolved:
     return resolve_selection(selection)
 
 
-def open_together(resolved: Resolved, team: Team) -> Job:
+def open_together(resolved: Resolved, team: Team, resumed: Path | None = None) -> Job:
     """Open the job on every rank, and check that it is the same job."""
+    for key, value in team.from_leader(lambda: _inherited_keys(resolved, resumed)).items():
+        OmegaConf.update(resolved.config, key, value)
     job = open_job(resolved, progress=team.local_rank == 0)
     job.team, settings = team, job.settings
     facts = {
@@ -48,6 +53,23 @@ def open_together(resolved: Resolved, team: Team) -> Job:
                 f"Ranks 0 and {rank} differ in {differing[0]}. Give each machine the same command, --preset and data."
             )
     return job
+
+
+def _inherited_keys(resolved: Resolved, resumed: Path | None) -> dict[str, Any]:
+    """Return what memdet chose for the run that this one goes on or starts from, and must not choose anew."""
+    if resolved.foreign:
+        return {}
+    keys = {}
+    if resumed and checkpoints_in(resumed):
+        description = read_description(resumed, foreign=True)
+        arguments, train = description.get("arguments") or {}, description.get("train") or {}
+        if train.get("init_checkpoint") == "none" and "train.freeze_blocks" not in resolved.explicit:
+            keys["train.freeze_blocks"] = min(train.get("freeze_blocks", 0), resolved.config.train.freeze_blocks)
+    else:
+        arguments = arguments_of_run(str(resolved.config.train.init_checkpoint))
+    if resolved.config.model.get("anchor_size") == "auto" and isinstance(arguments.get("anchor_size"), int | float):
+        keys["model.anchor_size"] = arguments["anchor_size"]
+    return keys
 
 
 def start_model(job: Job, checkpoint: Checkpoint | None, journal: Journal, training: bool) -> Trainable:

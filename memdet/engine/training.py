@@ -82,7 +82,7 @@ def _train(selection: Selection, resume: bool, team: Team) -> Outcome:
     device = device_of_rank(settings.device, team)
     with ExitStack() as stack:
         folder = team.from_leader(lambda: stack.enter_context(claim_folder(settings.output_dir, resolved.name, resume)))
-        job, journal = open_together(resolved, team), Journal(folder, team)
+        job, journal = open_together(resolved, team, folder if resume else None), Journal(folder, team)
         job.config.train.output_dir = literal(str(folder.resolve()))
         checkpoint = checkpoint_to_resume(folder, job) if resume and team.is_leader else None
         progress = team.from_leader(lambda: checkpoint.progress if checkpoint else Progress())
@@ -152,7 +152,7 @@ def _evaluate(selection: Selection, resume: bool, team: Team) -> Outcome:
     with ExitStack() as stack:
         is_free = team.is_leader and not holds_run(folder)
         journal = Journal(stack.enter_context(locked(folder)) if is_free else None, team)
-        job = open_together(resolved, team)
+        job = open_together(resolved, team, folder if resume else None)
         model = start_model(job, checkpoint, journal, training=False).to(device)
         source = checkpoint.path if checkpoint else settings.init_checkpoint
         journal.say_table({**job.summary(), "weights": str(source)})

@@ -57,6 +57,15 @@ def find_pretrained(source: str, spec: Spec) -> Pretrained:
     return replace(found, classes=list(COCO_CLASSES)) if source == "coco" and found.classes is None else found
 
 
+def arguments_of_run(location: str) -> dict[str, Any]:
+    """Return the model's arguments if these weights are a run's, without reading or downloading them."""
+    path = Path(os.path.expanduser(location))
+    if location in ("coco", "backbone", "none") or not os.path.exists(path):
+        return {}
+    run = _beside(path / FOLDER_FILES[0] if path.is_dir() else path, "config.yaml", yaml.safe_load)
+    return run.get("arguments") or {} if "format_version" in run else {}
+
+
 def locate(location: str) -> Path:
     """Return the weights file, downloading it if need be."""
     if re.match(r"(https?|detectron2)://", location):

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
+import yaml
 
 import memdet
 from memdet.config.selection import Selection, resolve
@@ -52,3 +53,21 @@ def test_a_preset_freezes_no_random_blocks_unless_asked():
     choices = [{}, {"weights": "none"}, {"weights": "none", "overrides": ["train.freeze_blocks=2"]}]
     frozen = [resolve(Selection("vitdet_s", **choice)).config.train.freeze_blocks for choice in choices]
     assert frozen == [6, 0, 2]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_run_keeps_its_anchors_and_thawed_blocks_when_resumed_or_started_from(tmp_path):
+    data = tiny.scenes(tmp_path / "data")
+
+    def train(name, size, steps=1, **flags):
+        overrides = {"model.anchor_size": "auto", "train.image_size": size, "train.max_iter": steps}
+        selection = tiny.selection("vitdet", data, tmp_path / name, overrides | {"model.global_blocks": []}, **flags)
+        del selection["overrides"]["model.depth"]
+        memdet.train(**selection)
+        stored = yaml.safe_load((tmp_path / name / "config.yaml").read_text(encoding="utf-8"))
+        return stored["arguments"]["anchor_size"], stored["train"]["freeze_blocks"]
+
+    anchors, _ = train("first", 64)
+    assert train("larger", 128)[0] > anchors
+    assert train("first", 128, steps=2, weights=None, resume=True) == (anchors, 0)
+    assert train("second", 128, weights=tmp_path / "first") == (anchors, 6)

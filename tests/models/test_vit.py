@@ -64,6 +64,16 @@ def test_a_class_token_sees_every_window_and_is_seen_from_each(target):
     torch.testing.assert_close(found, (scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
 
 
+@pytest.mark.parametrize("class_tokens", [0, 1])
+def test_the_cpu_gives_the_same_without_gradients_where_it_does_not_fold(class_tokens, monkeypatch):
+    qkv = torch.randn(2, class_tokens + 12 * 13, 48, dtype=torch.float64)
+    tables = [torch.randn(length, 8, dtype=torch.float64, requires_grad=True) for length in (23, 25)]
+    expected = attention.windowed_attention(qkv, (12, 13), 2, tables, 0, None, Target())
+    monkeypatch.delattr(attention, "_folded")
+    with torch.no_grad():
+        torch.testing.assert_close(attention.windowed_attention(qkv, (12, 13), 2, tables, 0, None, Target()), expected)
+
+
 @pytest.mark.parametrize(("head_width", "grid"), [(64, (14, 14)), (80, (14, 14)), (64, (5, 6)), (20, (3, 3))])
 def test_a_card_is_handed_only_what_its_fused_kernel_accepts(head_width, grid, monkeypatch):
     calls = []

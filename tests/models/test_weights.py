@@ -35,6 +35,18 @@ def changed(model, reference):
     return {name for name, value in model.state_dict().items() if name not in theirs or not value.equal(theirs[name])}
 
 
+def test_a_stem_added_to_a_trained_detector_starts_by_changing_nothing(tmp_path):
+    trained, with_stem = tiny.model().eval(), tiny.model(seed=1, stem_channels=6).eval()
+    for norm in (with_stem.backbone.stem.out_4.norm, with_stem.backbone.stem.out_8.norm):
+        norm.reset_parameters()
+    source, image = write_pickle(tmp_path / "w.pkl", trained.state_dict()), tiny.sample(0).image
+
+    with pytest.raises(WeightsError, match=r"model\.stem_channels=0"):
+        with_stem.load_pretrained(source, ["a", "b", "c"], may_reset=False)
+    assert "no stem" in "".join(with_stem.load_pretrained(source, ["a", "b", "c"]))
+    torch.testing.assert_close(*(vars(model.detect([image], Execution())[0]) for model in (with_stem, trained)))
+
+
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_a_pickle_of_arrays_is_read(tmp_path, protocol):
     tensors = {"a.weight": torch.randn(2, 3)}

@@ -15,6 +15,7 @@ from memdet.models.vitdet.spec import ViTDetSpec
 
 VIT = "backbone.net."
 MASK_HEAD = "roi_heads.mask_head."
+STEM = "backbone.stem."
 ESSENTIAL = ("class_token", "taps")
 ADAPTABLE = ("anchor_size", "window_size", "global_blocks", "global_up_to", "square_pad")
 NOT_WEIGHTS = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")
@@ -36,6 +37,12 @@ def load_vitdet(model: nn.Module, spec: ViTDetSpec, source: str, classes: Sequen
         tensors = {name: value for name, value in pretrained.tensors.items() if not name.startswith(NOT_WEIGHTS)}
         fresh, notes = _adapt_heads(tensors, own, pretrained, spec, classes, may_reset)
         notes += _compare_arguments(pretrained, spec, may_reset)
+        if spec.stem_channels and not any(name.startswith(STEM) for name in tensors):
+            if not may_reset:
+                raise WeightsError(f"{pretrained.name} was trained without a stem. Set model.stem_channels=0.")
+            silenced = STEM + "out_4.norm.weight", STEM + "out_8.norm.weight"
+            tensors |= {name: own[name] * (name not in silenced) for name in own if name.startswith(STEM)}
+            notes.append("The weights have no stem, so a new one starts by adding nothing.")
     if _resize_positions(tensors, own, spec):
         notes.append("The position tables are resized for this model's input.")
     load_exactly(model, tensors, pretrained.name, fresh, may_reset)
