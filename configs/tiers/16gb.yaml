@@ -2,13 +2,13 @@
 budget_gib: 14
 recommended: vitdet_b
 presets:
-  vitdet_s: {micro_batch_size: 2, checkpointing: none, optimizer_state: fp32, reserved_gib: 1.5, relative_cost: 1.0}
+  vitdet_s: {micro_batch_size: 2, checkpointing: none, optimizer_state: fp32, reserved_gib: 1.1, relative_cost: 1.0}
   vitdet_b: {micro_batch_size: 4, checkpointing: none, optimizer_state: fp32, reserved_gib: 12.1, relative_cost: 1.0}
   vitdet_l: {micro_batch_size: 1, checkpointing: none, optimizer_state: fp32, reserved_gib: 11.1, relative_cost: 1.0}
   vitdet_h: {micro_batch_size: 1, checkpointing: 25, optimizer_state: fp32, reserved_gib: 13.8, relative_cost: 1.16}
   cascade_vitdet_b: {micro_batch_size: 4, checkpointing: none, optimizer_state: fp32, reserved_gib: 13.6, relative_cost: 1.0}
   cascade_vitdet_l: {micro_batch_size: 1, checkpointing: none, optimizer_state: fp32, reserved_gib: 11.9, relative_cost: 1.0}
   cascade_vitdet_h: {micro_batch_size: 1, checkpointing: 28, optimizer_state: fp32, reserved_gib: 13.9, relative_cost: 1.17}
-  yolos_tiny: {micro_batch_size: 8, checkpointing: none, optimizer_state: fp32, reserved_gib: 2.3, relative_cost: 1.0}
-  yolos_small: {micro_batch_size: 8, checkpointing: none, optimizer_state: fp32, reserved_gib: 7.0, relative_cost: 1.0}
-  yolos_base: {micro_batch_size: 7, checkpointing: none, optimizer_state: fp32, reserved_gib: 13.2, relative_cost: 1.0}
+  yolos_tiny: {micro_batch_size: 8, checkpointing: none, optimizer_state: fp32, reserved_gib: 2.2, relative_cost: 1.0}
+  yolos_small: {micro_batch_size: 8, checkpointing: none, optimizer_state: fp32, reserved_gib: 6.5, relative_cost: 1.0}
+  yolos_base: {micro_batch_size: 7, checkpointing: none, optimizer_state: fp32, reserved_gib: 12.4, relative_cost: 1.0}
