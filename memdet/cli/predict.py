@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
             append = stack.enter_context(json_list(sys.stdout))
             writers[0] = lambda result: append(result.to_json())
         for result in detector.predict_all(files, arguments.threshold):
-            counts.update(images=not result.error, objects=len(result.detections), bad=bool(result.error))
+            counts.update({"bad" if result.error else "image": 1, "object": len(result.detections)})
             if result.error:
                 print(f"memdet: skipped {result.error}", file=sys.stderr)
             for write in writers:
@@ -53,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     bad = f" {counts['bad']} could not be read." if counts["bad"] else ""
     where = f"The results are in {arguments.output}." if arguments.output else "--output DIR saves and draws them."
-    print(f"Found {counts['objects']} objects in {counts['images']} images.{bad} {where}", file=sys.stderr)
+    objects, images = (f"{counts[noun]} {noun}{'s' * (counts[noun] != 1)}" for noun in ("object", "image"))
+    print(f"Found {objects} in {images}.{bad} {where}", file=sys.stderr)
     return InputError.exit_status if counts["bad"] else 0
 
 

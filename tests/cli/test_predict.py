@@ -55,6 +55,7 @@ def test_a_bad_image_is_named_and_the_rest_are_predicted(run, tmp_path, capsys):
     output = capsys.readouterr()
     assert [len(item["detections"]) for item in json.loads(output.out)] == [0, 5]
     assert "a.jpg: the file is empty" in output.err
+    assert "Found 5 objects in 1 image. 1 could not be read." in output.err
 
 
 def test_drawings_are_never_taken_for_input_nor_written_over_it(run, tmp_path, capsys):
