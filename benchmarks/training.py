@@ -6,6 +6,7 @@ python benchmarks/training.py demo bccd vitdet_b yolos_base
 import argparse
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -14,13 +15,14 @@ from pathlib import Path
 
 import psutil
 
-ONLY_STEPS = ["--batch-size", "1", "train.max_iter=4", "train.log_period=1", "dataloader.dataset.val_fraction=0.01"]
+ONLY_STEPS = ["--batch-size", "1", "train.max_iter=2", "train.log_period=1"]
+FEW_OF_BCCD = "five images of bccd"  # a large model would take longer to score its validation split than to step
 # Each is a dataset's folder under MEMDET_TEST_DATA, and the arguments of `memdet train`.
 RUNS = {
     "demo": (None, []),
     "bccd": ("bccd", ["--preset", "vitdet_s", "train.image_size=256", "train.epochs=3", "train.eval_period=0"]),
-    "vitdet_b": ("bccd", ["--preset", "vitdet_b", "--weights", "backbone", *ONLY_STEPS]),
-    "yolos_base": ("bccd", ["--preset", "yolos_base", "--weights", "facebook/vit-mae-base", *ONLY_STEPS]),
+    "vitdet_b": (FEW_OF_BCCD, ["--preset", "vitdet_b", "--weights", "backbone", *ONLY_STEPS]),
+    "yolos_base": (FEW_OF_BCCD, ["--preset", "yolos_base", "--weights", "facebook/vit-mae-base", *ONLY_STEPS]),
 }
 
 
@@ -42,6 +44,17 @@ def measure(arguments: list[str], folder: Path) -> dict[str, float]:
     return cost | scores
 
 
+def folder_of(dataset: str, scratch: Path) -> Path:
+    root = Path(os.environ["MEMDET_TEST_DATA"])
+    if dataset != FEW_OF_BCCD:
+        return root / dataset
+    (few := scratch / "few").mkdir(exist_ok=True)
+    for pattern in ("*.jpg", "*.xml"):
+        for path in sorted((root / "bccd").rglob(pattern))[:5]:
+            shutil.copyfile(path, few / path.name)
+    return few
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", choices=RUNS)
@@ -50,7 +63,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.runs:
             dataset, arguments = RUNS[name]
-            data = ["--data", str(Path(os.environ["MEMDET_TEST_DATA"], dataset))] if dataset else []
+            data = ["--data", str(folder_of(dataset, Path(scratch)))] if dataset else []
             figures = measure([*data, *arguments], Path(options.keep or scratch, name))
             print(name, "  ".join(f"{key} {value:.2f}" for key, value in figures.items() if value is not None))
 
