@@ -47,11 +47,15 @@ def flops_of(run: Callable[[], object]) -> int:
     def backward(upstream: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return 2 * math.prod(query[:-1]) * key[-2] * (3 * key[-1] + 2 * value[-1])  # the scores are made again
 
-    on_cpu = {  # PyTorch's counter knows only CUDA's attention kernels
+    def in_place(total: Any, left: Sequence[int], right: Sequence[int], *_: Any, **__: Any) -> int:
+        return 2 * math.prod(left) * right[-1]
+
+    missing = {  # PyTorch's counter knows only CUDA's attention kernels, and no product that works in place
+        torch.ops.aten.baddbmm_: in_place,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
-    with FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+    with FlopCounterMode(display=False, custom_mapping=missing) as counter:
         run()
     return counter.get_total_flops()
 

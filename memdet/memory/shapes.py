@@ -14,6 +14,7 @@ from memdet.memory.ledger import tensors_in
 aten = torch.ops.aten
 FLOP_FORMULAS = {
     **flop_registry,
+    aten.baddbmm_: flop_registry[aten.baddbmm],
     aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[aten._scaled_dot_product_flash_attention],
     aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
         aten._scaled_dot_product_flash_attention_backward

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import VitDetConfig, VitDetModel
 
 from memdet.execution import Execution, Target
-from memdet.models.vitdet import attention
+from memdet.models.vitdet import attention, cpu_attention
 
 TARGETS = {"cpu": Target(), "cuda": Target("cuda", (8, 6)), "chunked": Target(attention="chunked")}
 
@@ -65,13 +65,18 @@ def test_a_class_token_sees_every_window_and_is_seen_from_each(target):
 
 
 @pytest.mark.parametrize("class_tokens", [0, 1])
-def test_the_cpu_gives_the_same_without_gradients_where_it_does_not_fold(class_tokens, monkeypatch):
-    qkv = torch.randn(2, class_tokens + 12 * 13, 48, dtype=torch.float64)
-    tables = [torch.randn(length, 8, dtype=torch.float64, requires_grad=True) for length in (23, 25)]
-    expected = attention.windowed_attention(qkv, (12, 13), 2, tables, 0, None, Target())
+def test_the_cpus_tiles_give_the_outputs_and_gradients_of_plain_attention(class_tokens, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "QUERIES_AT_ONCE", 50)
     monkeypatch.delattr(attention, "_folded")
-    with torch.no_grad():
-        torch.testing.assert_close(attention.windowed_attention(qkv, (12, 13), 2, tables, 0, None, Target()), expected)
+    qkv = torch.randn(2, class_tokens + 12 * 13, 72, dtype=torch.float64, requires_grad=True)
+    tables = [torch.randn(length, 8, dtype=torch.float64, requires_grad=True) for length in (23, 25)]
+    upstream = torch.randn(2, qkv.shape[1], 24, dtype=torch.float64)
+
+    def results(target):
+        mixed = attention.windowed_attention(qkv, (12, 13), 3, tables, 0, None, TARGETS[target])
+        return mixed, torch.autograd.grad(mixed, [qkv, *tables], upstream)
+
+    torch.testing.assert_close(results("cpu"), results("chunked"), rtol=1e-9, atol=1e-11)
 
 
 @pytest.mark.parametrize(("head_width", "grid"), [(64, (14, 14)), (80, (14, 14)), (64, (5, 6)), (20, (3, 3))])
@@ -102,11 +107,13 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("target", ["cpu", "chunked"])
-def test_no_tensor_has_a_score_for_every_pair_of_tokens(target):
+@pytest.mark.parametrize(
+    ("target", "head_width"), [("cpu", 96), ("cpu", 16), ("chunked", 16)]
+)  # folded, tiled, chunked
+def test_no_tensor_has_a_score_for_every_pair_of_tokens(target, head_width):
     side = 48
-    qkv = torch.randn(1, side, side, 48, requires_grad=True)
-    tables = torch.randn(2, 2 * side - 1, 16)
+    qkv = torch.randn(1, side, side, 3 * head_width, requires_grad=True)
+    tables = torch.randn(2, 2 * side - 1, head_width)
     with LargestTensor() as largest:
         attention.grid_attention(qkv, 1, *tables, TARGETS[target]).sum().backward()
     assert largest.elements < side**4 / 4

@@ -16,10 +16,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from memdet.execution import DTYPES, Target
+from memdet.models.vitdet.cpu_attention import position_bias, tiled_attention
 
 KERNEL_ALIGNMENT = 8  # at any other head width, CUDA silently falls back to the quadratic kernel
 QUERY_CHUNK = 512
-CPU_QUERY_CHUNK = 128  # so that a chunk's bias stays in the cache
 # Of a result's largest value. Rounding stays well below these, and a wrong kernel lands far above.
 SELF_CHECK_TOLERANCE = {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1}
 
@@ -69,10 +69,10 @@ def grid_attention(
     by_row = torch.einsum("byxnd,ykd->byxnk", on_grid, _by_offset(row_table, height)).flatten(1, 2)
     by_column = torch.einsum("byxnd,xkd->byxnk", on_grid, _by_offset(column_table, width)).flatten(1, 2)
     query = query * query.shape[-1] ** -0.5
-    # The CPU's kernel pays for the folded width in both products. It takes a bias instead, but gives it no gradient.
-    bias_is_cheaper = target.device == "cpu" and height + width > query.shape[-1] and not by_row.requires_grad
-    if target.attention == "chunked" or bias_is_cheaper:
-        mixed = _in_chunks(query, key, value, by_row, by_column, fused=target.attention == "fused")
+    if target.attention == "chunked":
+        mixed = _in_chunks(query, key, value, by_row, by_column)
+    elif (target.device, target.precision) == ("cpu", "fp32") and height + width > query.shape[-1]:
+        mixed = tiled_attention(query, key, value, by_row, by_column)
     else:
         mixed = _folded(query, key, value, by_row, by_column, target)
     return mixed.reshape(batch, height, width, -1)
@@ -159,22 +159,12 @@ def _folded(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column
     return mixed.transpose(1, 2)[..., :head_width]
 
 
-def _in_chunks(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor, fused: bool) -> Tensor:
+def _in_chunks(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
     key, value = key.transpose(1, 2).contiguous(), value.transpose(1, 2).contiguous()
-    size = CPU_QUERY_CHUNK if fused else QUERY_CHUNK
-    chunks = zip(*(part.transpose(1, 2).split(size, 2) for part in (query, by_row, by_column)), strict=True)
-    attend = _attend_fused if fused else partial(checkpoint, _attend, use_reentrant=False, preserve_rng_state=False)
+    chunks = zip(*(part.transpose(1, 2).split(QUERY_CHUNK, 2) for part in (query, by_row, by_column)), strict=True)
+    attend = partial(checkpoint, _attend, use_reentrant=False, preserve_rng_state=False)
     return torch.cat([attend(*chunk, key, value) for chunk in chunks], 2).transpose(1, 2)
 
 
 def _attend(query: Tensor, by_row: Tensor, by_column: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return (query @ key.mT + _bias(by_row, by_column, key)).softmax(-1) @ value
-
-
-def _attend_fused(query: Tensor, by_row: Tensor, by_column: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, _bias(by_row, by_column, key), scale=1.0)
-
-
-def _bias(by_row: Tensor, by_column: Tensor, key: Tensor) -> Tensor:
-    bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)
-    return F.pad(bias, (0, 1)) if key.shape[-2] > bias.shape[-1] else bias  # the shared token has no position
+    return (query @ key.mT + position_bias(by_row, by_column, key)).softmax(-1) @ value
