@@ -39,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemdetError as error:
         print(f"memdet: {error}", file=sys.stderr)
         return error.exit_status
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"memdet: {error.filename}: {error.strerror}.", file=sys.stderr)
+        return 1
     except RuntimeError as error:
         from memdet.memory.limit import is_out_of_memory
 

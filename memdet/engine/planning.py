@@ -18,7 +18,7 @@ from memdet.engine.launching import Machines
 from memdet.engine.opening import open_foreign, open_job, resolve_selection
 from memdet.engine.planner import Budget, Plan, budget_of, freedom_of, make_plan
 from memdet.engine.preset_job import PresetJob
-from memdet.errors import ConfigError, DataError
+from memdet.errors import ConfigError, DataError, MemdetError
 from memdet.memory.cards import Card, find_card, installed_card
 
 
@@ -46,10 +46,18 @@ def plan(
     settings = Settings.of(resolved.config)
     card, notes = _card_for(settings)
     job = _open(resolved, objects)
-    costs = Costs(job, target_for(settings, card.capability if card else None), ranks)
     budget = budget_of(settings, card) or Budget(psutil.virtual_memory().available, "free RAM")
-    freedom = freedom_of(job, costs.model, ranks)
-    found = make_plan(costs, freedom, budget, ranks)
+    try:
+        costs = Costs(job, target_for(settings, card.capability if card else None), ranks)
+        freedom = freedom_of(job, costs.model, ranks)
+        found = make_plan(costs, freedom, budget, ranks)
+    except Exception as error:  # someone else's model may do anything with the values that a trace leaves out
+        if isinstance(error, MemdetError) or not resolved.foreign:
+            raise
+        raise MemdetError(
+            f"The memory of the model in {config_file} cannot be planned ({error!r}). "
+            "`memdet train` runs such a model without a plan, and recovers when memory runs out."
+        ) from error
     notes += enlargement_notes(job, costs.model, (costs, found.memory))
     changes = [] if found.fits else options(costs, freedom, budget.size_bytes)
     return replace(found, notes=[*job.notes, *notes], options=changes)

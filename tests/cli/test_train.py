@@ -59,3 +59,9 @@ def test_a_card_that_is_full_from_the_start_is_one_message(monkeypatch, capsys):
     monkeypatch.setattr("memdet.engine.training.train", train)
     assert main(["train"]) == 1
     assert "Close what else uses the card" in capsys.readouterr().err
+
+
+def test_a_name_that_the_file_system_refuses_is_one_message(tmp_path, capsys):
+    assert main(["train", f"train.output_dir={tmp_path / ('x' * 300)}"]) in (1, 2)
+    said = capsys.readouterr().err
+    assert said.startswith("memdet: ") and "x" * 300 in said

@@ -12,7 +12,7 @@ from memdet.cli import main
 from memdet.config import PRESETS, load_preset
 from memdet.config.lazy import to_plain
 from memdet.config.presets import configs_folder
-from memdet.errors import ConfigError, DataError, WeightsError
+from memdet.errors import ConfigError, DataError, MemdetError, WeightsError
 
 pytestmark = pytest.mark.detectron2
 CONFIG = Path(__file__).with_name("tiny_config.py")
@@ -165,6 +165,8 @@ def test_a_mapper_and_a_model_of_their_own_train_even_if_no_plan_can_be_made(sce
     said = capsys.readouterr().out
     assert "costliest of 16 mapped images" in said and "cannot be planned (AssertionError('not what" in said
     assert [step["loss_own"] / step["loss_cls"] for step in steps_of(tmp_path / "run")] == pytest.approx([0.5, 0.5])
+    with pytest.raises(MemdetError, match=r"own\.py cannot be planned \(AssertionError\('not what"):
+        memdet.plan(config_file=tmp_path / "own.py", data=scenes, gpu=12)
 
 
 def test_a_config_is_planned_without_its_data(tmp_path, monkeypatch):
