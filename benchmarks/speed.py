@@ -3,8 +3,8 @@
     python benchmarks/speed.py [vitdet] [inference] [yolos] [loading] [KEY=VALUE ...]
 
 A ratio is the peer's time over memdet's. Images come from MEMDET_TEST_DATA, and weights are random. All but `yolos`
-need detectron2: release 0.6, or its main branch in MEMDET_DETECTRON2_SOURCE. Overrides are those of `memdet train`,
-such as train.device=cpu, train.compile=True or train.image_size=256.
+need detectron2: release 0.6, or its main branch in MEMDET_DETECTRON2_SOURCE. Its mapper needs `shapely`.
+Overrides are those of `memdet train`, such as train.device=cpu, train.compile=True or train.image_size=256.
 Both sides stay on the device, and the peer gets memdet's micro-batch, so `vitdet` needs a card of 24 GB.
 """
 
