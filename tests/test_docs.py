@@ -42,8 +42,8 @@ def workplace(tmp_path_factory, no_report):
             small = {"train.max_iter": 1, "train.image_size": 96}
             return real_changes(selection) | small
         kind = "yolos" if "yolos" in str(selection.preset) else "vitdet"
-        small = tiny.selection(kind, None, "auto", {"train.max_iter": 1, "train.init_checkpoint": "none"})["overrides"]
-        return real_changes(selection) | small
+        from_scratch = {"train.max_iter": 1, "train.init_checkpoint": "none", "train.freeze_blocks": 0}
+        return real_changes(selection) | tiny.selection(kind, None, "auto", from_scratch)["overrides"]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
