@@ -32,10 +32,10 @@ class Trial:
 
 
 TRIALS = {
-    "bccd": Trial(320, 8, ("val", "test"), "test AP 58, AP50 88"),
+    "bccd": Trial(320, 13, ("val", "test"), "test AP 58, AP50 88"),
     "bottles": Trial(224, 3, ("val", "test"), "test mask AP 50"),
     "nuclei": Trial(256, 8, ("val",), "held-out mask AP 35"),
-    "microcontrollers": Trial(224, 12, ("val",), "held-out AP50 80"),
+    "microcontrollers": Trial(224, 20, ("val",), "held-out AP50 80"),
 }
 
 
