@@ -1,16 +1,15 @@
 """Timing pieces of work in turn, with their FLOPs and the machine's limit beside them."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from memdet.execution import DTYPES, Target
+from memdet.memory.shapes import FLOP_FORMULAS
 
 TERA = 1e12
 
@@ -40,22 +39,8 @@ def seconds_of(run: Callable[[], object], target: Target) -> float:
 
 def flops_of(run: Callable[[], object]) -> int:
     """Count matrix products, convolutions and attention, as they are run: recomputation and padding count."""
-
-    def forward(query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any) -> int:
-        return 2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
-
-    def backward(upstream: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-        return 2 * math.prod(query[:-1]) * key[-2] * (3 * key[-1] + 2 * value[-1])  # the scores are made again
-
-    def in_place(total: Any, left: Sequence[int], right: Sequence[int], *_: Any, **__: Any) -> int:
-        return 2 * math.prod(left) * right[-1]
-
-    missing = {  # PyTorch's counter knows only CUDA's attention kernels, and no product that works in place
-        torch.ops.aten.baddbmm_: in_place,
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
-    }
-    with FlopCounterMode(display=False, custom_mapping=missing) as counter:
+    with FlopCounterMode(display=False) as counter:
+        counter.flop_registry.update(FLOP_FORMULAS)  # `custom_mapping` would wrap these a second time
         run()
     return counter.get_total_flops()
 
