@@ -18,11 +18,13 @@ from timing import Comparison, Work, compare, matmul_rate
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memdet.devices import choose_device, training_target
-from memdet.execution import DTYPES, Target
+from memdet.execution import DTYPES, DeviceProfile
 from memdet.models.vitdet.self_check import AttentionShape, attention_pass, self_checks
 
 
-def unbiased_pass(shape: AttentionShape, target: Target, device: torch.device, images: int) -> Callable[[], object]:
+def unbiased_pass(
+    shape: AttentionShape, target: DeviceProfile, device: torch.device, images: int
+) -> Callable[[], object]:
     side = shape.window or shape.grid[0]
     size = images * (-(-shape.grid[0] // side)) ** 2, shape.heads, side**2, shape.head_width
     query, key, value, upstream = (torch.randn(size, dtype=DTYPES[target.precision], device=device) for _ in range(4))

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.ops import boxes as box_ops
 
-from memdet.execution import Target
+from memdet.execution import DeviceProfile
 from memdet.memory.trace.ledger import tensors_in
 from memdet.memory.trace.skipping import UNDECLARED_VIEWS
 from memdet.memory.trace.tracing import Tracer
@@ -104,7 +104,7 @@ def counts_of(run: Callable[[], object]) -> Counts:
 
 
 @contextmanager
-def simulated(target: Target) -> Iterator[None]:
+def simulated(target: DeviceProfile) -> Iterator[None]:
     """Take the target's kernels and autocast rules on the CPU, and skip the arithmetic, as a plan does."""
     by_class = box_ops._batched_nms_vanilla
 

@@ -27,13 +27,13 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
-from memdet.data.catalog import load_dataset, read_dataset, register_dataset
-from memdet.data.holdout import hold_out
-from memdet.data.loader import train_batches
-from memdet.data.lookalikes import Looks, find_look_alikes, group_look_alikes
-from memdet.data.records import Records, Texts, join_records
-from memdet.data.survey import survey_images
-from memdet.data.thumbnails import COLOUR_SIDE, GREY_SIDE, Thumbnail
+from memdet.data.annotations.records import Records, Texts, join_records
+from memdet.data.checks.scan import survey_images
+from memdet.data.datasets.catalog import load_dataset, read_dataset, register_dataset
+from memdet.data.images.thumbnails import COLOUR_SIDE, GREY_SIDE, Thumbnail
+from memdet.data.loading.loader import train_batches
+from memdet.data.splits.holdout import hold_out
+from memdet.data.splits.lookalikes import Looks, find_look_alikes, group_look_alikes
 from memdet.data.transforms import ScaleJitter
 
 IMAGES, OBJECTS_PER_IMAGE, CLASSES = 120_000, 7.5, 80

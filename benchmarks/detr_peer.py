@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers_peer import processed
 
-from memdet.data.images import read_record_image
-from memdet.data.records import Records
+from memdet.data.annotations.records import Records
+from memdet.data.images.reading import read_record_image
 from memdet.devices import choose_device, training_target
+from memdet.evaluation.scoring import score
 from memdet.inference.prediction import Prediction, resize_for_model, to_original_pixels
-from memdet.inference.scoring import score
 from memdet.jobs.preset import PresetJob
 from memdet.structures import Detections
 

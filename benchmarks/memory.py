@@ -18,7 +18,7 @@ import psutil
 
 import memdet
 from memdet.config.tiers import MODELS
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 from memdet.memory.cards import Card
 from memdet.planner.tiers import preset_costs
 from memdet.units import GIB, MIB
@@ -85,7 +85,7 @@ def published() -> None:
 
 def profiler() -> None:
     for preset, image_size, memory in PROFILED:
-        costs = preset_costs(preset, Target(), overrides={"train.image_size": image_size})
+        costs = preset_costs(preset, DeviceProfile(), overrides={"train.image_size": image_size})
         traced, real = costs.trace(memory).step_bytes / MIB, profiled_peak_bytes(costs.job, memory) / MIB
         print(f"{preset} at {image_size}, {memory}: {traced:.1f} against {real:.1f} MiB ({traced / real - 1:+.1%})")
 

@@ -26,7 +26,7 @@ from memdet.jobs.preset import PresetJob
 from memdet.memory.cards import find_card
 from memdet.models.inputs import normalised_batch
 from memdet.models.protocol import Trainable
-from memdet.models.set_prediction import Objects
+from memdet.models.set_prediction import Targets
 from memdet.planner.costs import Costs
 from memdet.planner.tiers import tune
 from memdet.structures import Sample
@@ -49,7 +49,7 @@ class Package(Trainable):
     def outputs_and_terms(self, samples: Sequence[Sample]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         size, like = samples[0].image.shape, next(self.parameters())
         outputs = self.network(normalised_batch([each.image for each in samples], (size[1], size[2]), like))
-        objects = Objects.of(samples, like)
+        objects = Targets.of(samples, like)
         rows = zip(objects.classes, objects.boxes, objects.counts, strict=True)
         terms = self.criterion(outputs, [{"labels": own[:count], "boxes": boxes[:count]} for own, boxes, count in rows])
         return outputs, {name: weight * terms[name] for name, weight in self.criterion.weight_dict.items()}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from memdet.inference.analysis import summarise
+from memdet.evaluation.analysis import summarise
+from memdet.evaluation.scoring import score
 from memdet.inference.prediction import Prediction
-from memdet.inference.scoring import score
 from memdet.report.sections import evaluation_section
 
 OBJECTS, DETECTIONS = 12, 100  # in each image

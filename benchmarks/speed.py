@@ -37,13 +37,13 @@ from vitdet_peer import checkpointed, import_detectron2, inputs_of, peer_of
 from memdet.config.selection import Selection, resolve
 from memdet.config.settings import Settings
 from memdet.config.tiers import load_tier
-from memdet.data.catalog import load_dataset
-from memdet.data.loader import train_batches
+from memdet.data.datasets.catalog import load_dataset
+from memdet.data.loading.loader import train_batches
 from memdet.data.transforms import ScaleJitter
 from memdet.devices import choose_device, training_target
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
-from memdet.execution import Execution, MemorySettings, Target
+from memdet.execution import DeviceProfile, Execution, MemorySettings
 from memdet.jobs.build import open_job
 from memdet.jobs.preset import PresetJob
 from memdet.memory.cards import find_card
@@ -115,7 +115,7 @@ class Ours:
         return step
 
 
-def target_of(settings: Settings, options: argparse.Namespace) -> Target:
+def target_of(settings: Settings, options: argparse.Namespace) -> DeviceProfile:
     if options.count:
         card = find_card(COUNTED_CARD)
         assert card is not None

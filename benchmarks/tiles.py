@@ -24,11 +24,11 @@ from PIL import Image
 
 import memdet
 from memdet.config.selection import Selection, resolve
-from memdet.data.masks import crop_to_rle, trimmed
+from memdet.data.annotations.masks import crop_to_rle, trimmed
+from memdet.data.augmentation.views import View, render
 from memdet.data.prepare import prepare_data
-from memdet.data.views import View, render
+from memdet.evaluation.scoring import score
 from memdet.inference.prediction import Prediction
-from memdet.inference.scoring import score
 from memdet.jobs.build import open_job
 from memdet.memory.limit import MemoryMeter
 from memdet.models import build_model

@@ -9,7 +9,7 @@ import torch
 from counting import Counts, counts_of, simulated
 from torch.utils.flop_counter import FlopCounterMode
 
-from memdet.execution import DTYPES, Target
+from memdet.execution import DTYPES, DeviceProfile
 from memdet.memory.trace.shapes import FLOP_FORMULAS
 
 TERA = 1e12
@@ -29,7 +29,7 @@ class Comparison:
     peer: Work
 
 
-def seconds_of(run: Callable[[], object], target: Target) -> float:
+def seconds_of(run: Callable[[], object], target: DeviceProfile) -> float:
     synchronize = torch.get_device_module(target.device).synchronize
     synchronize()
     started = time.perf_counter()
@@ -46,14 +46,14 @@ def flops_and_counts(run: Callable[[], object]) -> tuple[int, Counts]:
     return counter.get_total_flops(), counts
 
 
-def matmul_rate(target: Target) -> float:
+def matmul_rate(target: DeviceProfile) -> float:
     """Return the best FLOP/s of a large matrix product."""
     side = 8192 if target.device == "cuda" else 2048
     matrix = torch.randn(side, side, dtype=DTYPES[target.precision], device=target.device)
     return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, target) for _ in range(10))
 
 
-def compare(comparisons: Sequence[Comparison], target: Target, repeats: int, limit: float) -> None:
+def compare(comparisons: Sequence[Comparison], target: DeviceProfile, repeats: int, limit: float) -> None:
     """Warm each work up, run them all in turn `repeats` times, and print the times and the ratios within a turn."""
     works = _works_of(comparisons)
     counted = {work: flops_and_counts(work.run) for work in works}
@@ -72,7 +72,7 @@ def compare(comparisons: Sequence[Comparison], target: Target, repeats: int, lim
         print(f"{each.name}: ratio {_with_spread(ratios)}" + (f", target {each.goal}" if each.goal else ""), flush=True)
 
 
-def count_only(comparisons: Sequence[Comparison], target: Target) -> None:
+def count_only(comparisons: Sequence[Comparison], target: DeviceProfile) -> None:
     """Print the operators and reads that each work would take on `target`, and the operators' ratios."""
     counts = {}
     for work in _works_of(comparisons):

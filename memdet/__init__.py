@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from memdet.api.plan import plan
     from memdet.api.train import train
     from memdet.callbacks import Callback
-    from memdet.data.catalog import load_dataset, register_dataset
-    from memdet.data.images import read_image
+    from memdet.data.datasets.catalog import load_dataset, register_dataset
+    from memdet.data.images.reading import read_image
     from memdet.engine.offload import HostAdamW
     from memdet.inference.detector import Detector
 
@@ -38,10 +38,10 @@ _HOMES = {
     "estimate_memory": "api.estimate",
     "evaluate": "api.evaluate",
     "export": "api.export",
-    "load_dataset": "data.catalog",
+    "load_dataset": "data.datasets.catalog",
     "plan": "api.plan",
-    "read_image": "data.images",
-    "register_dataset": "data.catalog",
+    "read_image": "data.images.reading",
+    "register_dataset": "data.datasets.catalog",
     "train": "api.train",
 }
 

@@ -9,7 +9,7 @@ import pynvml
 import torch
 
 from memdet.errors import ConfigError, InputError, MemdetError
-from memdet.execution import Attention, Precision, Target
+from memdet.execution import Attention, DeviceProfile, Precision
 from memdet.pinning import check_pinning
 
 NATIVE_BF16 = (8, 0)
@@ -73,16 +73,16 @@ def precision_for(best: Precision | None, enabled: bool | None, dtype: Any) -> P
 
 def training_target(
     device: torch.device, enabled: bool | None = None, dtype: str | None = None, attention: Attention = "auto"
-) -> Target:
+) -> DeviceProfile:
     """Return the target of a device in this machine, under `train.amp` and `train.attention`."""
     if device.type == "cpu":
-        return Target(precision=precision_for(None, enabled, dtype), attention=attention)
+        return DeviceProfile(precision=precision_for(None, enabled, dtype), attention=attention)
     capability = torch.cuda.get_device_capability(device)
     best = best_precision(torch.cuda.get_device_name(device), capability)
-    return Target("cuda", capability, precision=precision_for(best, enabled, dtype), attention=attention)
+    return DeviceProfile("cuda", capability, precision=precision_for(best, enabled, dtype), attention=attention)
 
 
-def target_for(device: torch.device, amp: Mapping[str, Any], trained_on: str | None = None) -> Target:
+def target_for(device: torch.device, amp: Mapping[str, Any], trained_on: str | None = None) -> DeviceProfile:
     """Return the target for prediction: a stored run's `train.amp`, as far as it suits this device."""
     enabled, dtype = (None if amp.get(key) == "auto" else amp.get(key) for key in ("enabled", "dtype"))
     if device.type == "cpu":

@@ -29,7 +29,7 @@ class KernelError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Target:
+class DeviceProfile:
     """The machine whose kernels to choose.
 
     Models read this and never a tensor's device, so a CPU can follow the branch that a card would take.
@@ -51,7 +51,7 @@ class Target:
         half = self.precision != "fp32"
         return torch.autocast(device.type, DTYPES[self.precision] if half else None, enabled=half, cache_enabled=cache)
 
-    def fallback(self, error: Exception) -> "tuple[Target, str] | None":
+    def fallback(self, error: Exception) -> "tuple[DeviceProfile, str] | None":
         """Return the target for another try after an error other than running out of memory, and a note, if any."""
         if isinstance(error, KernelError) and self.attention == "triton":
             note = f"The Triton kernel failed, so attention takes the folded form: {error}"
@@ -77,7 +77,7 @@ class MemorySettings:
 class Execution:
     """What a model needs to know for one pass."""
 
-    target: Target = Target()
+    target: DeviceProfile = DeviceProfile()
     recompute: frozenset[str] = frozenset()
     # Hold every size that depends on values at its cap, as a trained model can: for plans and probes.
     worst_case: bool = False

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from simulated_card import pytest_plugin
 
-from memdet.notes import Collected, notes_to
+from memdet.log import Collected, notes_to
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores

@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from memdet.engine.job import Job
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 
 
 def profiled_peak_bytes(job: Job, memory: MemorySettings) -> int:
@@ -17,7 +17,7 @@ def profiled_peak_bytes(job: Job, memory: MemorySettings) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         model = job.build_model()
         optimizer = build_optimizer(job.config.optimizer, model, memory.optimizer_state)
-        train_step = TrainStep.of(model, optimizer, Target(), job.settings.clip_grad_norm)
+        train_step = TrainStep.of(model, optimizer, DeviceProfile(), job.settings.clip_grad_norm)
         train_step.accumulate(samples, model.normalisers(samples), memory, worst_case=True)
         train_step.update()
         del model, optimizer, train_step  # or a later profile would see them freed

@@ -4,7 +4,7 @@ import numpy as np
 import tiny
 from PIL import Image
 
-from memdet.data.masks import crop_to_rle, segmentation_to_crop
+from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
 from memdet.inference.prediction import Prediction
 from memdet.runs.run import WEIGHTS_FILES, describe_run, save_weights
 

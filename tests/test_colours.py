@@ -10,8 +10,8 @@ import tiny
 from PIL import Image
 
 import memdet
-from memdet.data.images import read_record_image
-from memdet.inference.labelled import choose_images
+from memdet.data.images.reading import read_record_image
+from memdet.evaluation.labelled import choose_images
 
 RELEASED = Path(__file__).with_name("released")
 CUT_OUT = np.zeros((64, 96, 4), np.uint8)  # a black object, and black under the clear ground
@@ -37,14 +37,14 @@ def cut_outs(tmp_path_factory):
 @pytest.fixture
 def trained_on(monkeypatch):
     """The grey in the corner of each image that has been decoded, for training or for validation."""
-    greys, decode = set(), memdet.data.images._rgb
+    greys, decode = set(), memdet.data.images.reading._rgb
 
     def watched(source, rule):
         image = decode(source, rule)
         greys.add(image.getpixel((0, 0))[0])
         return image
 
-    monkeypatch.setattr("memdet.data.images._rgb", watched)
+    monkeypatch.setattr("memdet.data.images.reading._rgb", watched)
     return greys
 
 

@@ -2,13 +2,13 @@ import pytest
 import tiny
 import torch
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 
 
 @pytest.mark.parametrize("kind", ["small", "cascade", "yolos", "rfdetr", "detr"])
 def test_casting_each_weight_once_changes_gradients_only_by_rounding(kind):
     # A copy that was first made without gradients, and then taken from the cache, would cut its weight off.
-    model, samples, execution = tiny.model(kind), [tiny.sample(3)], Execution(Target(precision="bf16"))
+    model, samples, execution = tiny.model(kind), [tiny.sample(3)], Execution(DeviceProfile(precision="bf16"))
     gradients = []
     for autocast in (execution.autocast, execution.target.autocast):
         with autocast(model.device):
@@ -22,6 +22,6 @@ def test_casting_each_weight_once_changes_gradients_only_by_rounding(kind):
     ("recompute", "training", "cached"), [((), True, True), (("block0",), True, False), ((), False, False)]
 )
 def test_half_copies_of_weights_are_kept_only_where_backward_keeps_them(recompute, training, cached):
-    execution = Execution(Target(precision="bf16"), frozenset(recompute))
+    execution = Execution(DeviceProfile(precision="bf16"), frozenset(recompute))
     with torch.set_grad_enabled(training), execution.autocast(torch.device("cpu")):
         assert torch.is_autocast_cache_enabled() is cached

@@ -14,12 +14,12 @@ from PIL import Image, ImageFile
 
 import memdet
 from memdet.cli import main
-from memdet.data import survey
-from memdet.data.images import read_record_image
+from memdet.data.checks import scan as survey
+from memdet.data.images.reading import read_record_image
 from memdet.data.prepare import prepare_data
 from memdet.engine.job import Validation
 from memdet.errors import DataError
-from memdet.inference.labelled import choose_images
+from memdet.evaluation.labelled import choose_images
 from memdet.jobs.preset import PresetJob
 
 EIGHT = np.random.default_rng(0).integers(256, size=(4, 48, 64, 5), dtype=np.uint8)

@@ -7,7 +7,7 @@ import pytest
 
 import memdet
 from memdet import ram
-from memdet.data.workers import choose_workers
+from memdet.data.loading.workers import choose_workers
 from memdet.planner.host import ram_for_state_bytes
 from memdet.ram import Ram, usable_ram
 from memdet.units import GIB

@@ -18,9 +18,9 @@ from label_files import Scene, voc_text, write, write_image
 from run_checks import metrics
 
 import memdet
-from memdet.data.catalog import Registration, registrations
+from memdet.data.datasets.catalog import Registration, registrations
 from memdet.data.prepare import prepare_data
-from memdet.inference.labelled import choose_images
+from memdet.evaluation.labelled import choose_images
 from memdet.runs.description import RunDescription
 
 RELEASED = Path(__file__).with_name("released")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from memdet.config.presets import PRESETS
-from memdet.data.demo import write_scenes
+from memdet.data.datasets.demo import write_scenes
 from memdet.models import FAMILIES, build_model, model_class
 from memdet.structures import MaskCrop, Sample
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from memdet.engine.offload import HostAdamW
 from memdet.engine.optimizer import host_tensors
 from memdet.errors import ConfigError
-from memdet.execution import DTYPES, THIS_SYSTEM, Precision, System, Target
+from memdet.execution import DTYPES, THIS_SYSTEM, DeviceProfile, Precision, System
 from memdet.memory.cards import MARGIN_BYTES, Card, find_card
 from memdet.memory.catalog import ASSUMED_CAPABILITY
 from memdet.memory.footprint import Footprint
@@ -73,7 +73,7 @@ def estimate_memory(
     check_torch()
     from memdet.memory.estimate import Training
 
-    card, target = None if gpu == "cpu" else find_card(gpu), Target(system=system, precision=precision)
+    card, target = None if gpu == "cpu" else find_card(gpu), DeviceProfile(system=system, precision=precision)
     if gpu != "cpu":
         target = replace(target, device="cuda", capability=card.capability if card else ASSUMED_CAPABILITY)
     batch = dict(batch) if isinstance(batch, Mapping) else batch

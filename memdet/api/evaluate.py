@@ -14,11 +14,11 @@ from memdet.config.overrides import parse_overrides
 from memdet.config.selection import PathOrName
 from memdet.data.options import DatasetOptions
 from memdet.errors import DataError, InputError
-from memdet.inference import evaluation
+from memdet.evaluation import evaluate as evaluation
+from memdet.evaluation.labelled import choose_images
 from memdet.inference.detector import Detector, Overrides
-from memdet.inference.labelled import choose_images
 from memdet.inference.outputs import OutputFolder
-from memdet.inference.predictor import Outcome
+from memdet.inference.predictor import ImageResult
 from memdet.inference.result import Result
 from memdet.jobs.detectron2.catalog import know_catalog_names
 from memdet.report.scores import write_scores_report
@@ -81,7 +81,7 @@ def evaluate(
         bars = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
         bar = bars.add_task("scoring", total=len(labelled))
 
-        def on_image(index: int, outcome: Outcome) -> None:
+        def on_image(index: int, outcome: ImageResult) -> None:
             bars.advance(bar)
             if outcome.error is not None:
                 skipped.append(str(outcome.error))

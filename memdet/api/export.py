@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from memdet.config.selection import PathOrName
-from memdet.data.images import Pixels, read_image, read_pixels
+from memdet.data.images.reading import Pixels, read_image, read_pixels
 from memdet.errors import InputError
 from memdet.exporters import to_detectron2, to_onnx, to_transformers
 from memdet.exporters.destination import require_free, staging

@@ -15,10 +15,10 @@ from memdet.distributed.launch import Machines
 from memdet.engine.job import Job
 from memdet.errors import ConfigError, DataError
 from memdet.jobs.architecture import implied_keys, set_keys
-from memdet.jobs.build import open_foreign, open_job, resolve_selection
+from memdet.jobs.build import open_detectron2, open_job, resolve_selection
 from memdet.jobs.preset import PresetJob
+from memdet.log import Collected, notes_to
 from memdet.memory.cards import Card, find_card, installed_card
-from memdet.notes import Collected, notes_to
 from memdet.planner.budget import Budget, budget_of, target_of_card
 from memdet.planner.driver import make_plan
 from memdet.planner.plan import Plan
@@ -99,12 +99,12 @@ def _budget(settings: Settings) -> Budget:
 
 
 def _open(resolved: Resolved, objects: int | None) -> Job:
-    if resolved.foreign:
-        foreign = open_foreign(resolved, verify_images=False)
-        foreign.plan_without_missing_data()
+    if resolved.is_detectron2:
+        job = open_detectron2(resolved, verify_images=False)
+        job.plan_without_missing_data()
         if objects is not None:
-            foreign.objects = objects
-        return foreign
+            job.objects = objects
+        return job
     dataset = resolved.config.dataloader.get("dataset")
     if dataset is not None and dataset.source is None:
         return PresetJob(resolved, None, objects)

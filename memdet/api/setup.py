@@ -14,7 +14,7 @@ from omegaconf import ListConfig, OmegaConf
 from torch import Tensor
 
 from memdet.config.defaults import QUERY_COUNTS
-from memdet.config.foreign import AUGMENTATIONS
+from memdet.config.detectron2 import AUGMENTATIONS
 from memdet.config.lazy import to_plain
 from memdet.config.presets import load_preset
 from memdet.config.selection import Resolved, Selection, resolve
@@ -33,7 +33,7 @@ from memdet.engine.resume import load_model
 from memdet.engine.state import TrainState
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, DoesNotFitError, InputError
-from memdet.execution import Target
+from memdet.execution import DeviceProfile
 from memdet.jobs.architecture import implied_keys, set_keys
 from memdet.jobs.build import open_job, resolve_selection
 from memdet.jobs.detectron2.mapper import flip_axes
@@ -65,7 +65,9 @@ def resolve_config(selection: Selection, resume: bool, comm: Communicator) -> Re
     changes = selection.changes()
     if resume and changes.get("train.output_dir") and not selection.preset and not selection.config_file:
         folder = Path(str(changes["train.output_dir"])).expanduser()
-        description = comm.on_main(lambda: RunDescription.read(folder, foreign=True) if holds_run(folder) else None)
+        description = comm.on_main(
+            lambda: RunDescription.read(folder, allow_detectron2=True) if holds_run(folder) else None
+        )
         if description:
             return resolve(selection, base=(folder.resolve().name, stored_config(folder, description, changes)))
         if "dataloader.dataset.source" not in changes and str(folder) != "auto":
@@ -142,7 +144,7 @@ def _fixed_keys(resolved: Resolved, resumed: Path | None, training: bool) -> lis
     """Return the keys that the data may change only in a new training run."""
     if not (resumed and checkpoints_in(resumed)):
         return [] if training else [*QUERY_KEYS]
-    mapper = RunDescription.read(resumed, foreign=True).setting("dataloader", "train", "mapper")
+    mapper = RunDescription.read(resumed, allow_detectron2=True).setting("dataloader", "train", "mapper")
     now = to_plain(OmegaConf.select(resolved.config, AUGMENTATIONS))
     has_made_these_flips = flip_axes(now) <= flip_axes(mapper.get("augmentations"))
     return [*QUERY_KEYS, AUGMENTATIONS] if has_made_these_flips else [*QUERY_KEYS]
@@ -152,15 +154,15 @@ def _inherited_keys(resolved: Resolved, resumed: Path | None, training: bool) ->
     """Return what the starting weights, or the run that this one goes on with, have settled."""
     keys = implied_keys(resolved, resumed)
     if resumed and checkpoints_in(resumed):
-        stored = RunDescription.read(resumed, foreign=True)
+        stored = RunDescription.read(resumed, allow_detectron2=True)
         keys |= _way_of_splitting(resolved, stored)
-        if not resolved.foreign:
+        if not resolved.is_detectron2:
             keys |= _way_of_reading(resolved, stored) | _earlier_defaults(resolved, stored)
             keys |= _derived_before(resolved, stored)
     elif not training and (run := run_of(str(resolved.config.train.init_checkpoint))):
         if _trained_on_this_data(resolved, run):
             keys |= _way_of_splitting(resolved, run)
-        if run.arguments and not resolved.foreign:
+        if run.arguments and not resolved.is_detectron2:
             keys |= _way_of_reading(resolved, run)
     return keys
 
@@ -227,7 +229,7 @@ def keep_8_bit_state(job: Job, checkpoint: Checkpoint | None) -> None:
     def has_8_bits_unasked() -> bool:
         if checkpoint is None or not checkpoints_in(folder := checkpoint.path.parent):  # such as detectron2's own
             return False
-        return was_given_8_bits(RunDescription.read(folder, foreign=True).config, checkpoint.content)
+        return was_given_8_bits(RunDescription.read(folder, allow_detectron2=True).config, checkpoint.content)
 
     if job.comm.on_main(has_8_bits_unasked) and job.settings.optimizer_state is None:
         job.settings = replace(job.settings, optimizer_state="8bit")
@@ -274,7 +276,7 @@ def build_state(job: Job, model: Trainable, log: RunLog) -> TrainState:
     return TrainState(Recovery(train_step, memory, meter, is_exact=not job.caveats(model)), memory)
 
 
-def _agreed_target(job: Job, model: Trainable) -> Target:
+def _agreed_target(job: Job, model: Trainable) -> DeviceProfile:
     settings = job.settings
     target = training_target(model.device, settings.amp, settings.amp_dtype, settings.attention)
     # All gradients need the same scale, so every card takes the precision of the least able.
@@ -282,7 +284,7 @@ def _agreed_target(job: Job, model: Trainable) -> Target:
     return model.checked_target(target)
 
 
-def _with_compiler(target: Target, device: torch.device) -> Target:
+def _with_compiler(target: DeviceProfile, device: torch.device) -> DeviceProfile:
     """Turn `torch.compile` on, if it works here: it needs Triton for a card, and a C++ compiler for the CPU."""
     try:
         torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))

@@ -25,8 +25,8 @@ from memdet.engine.resume import checkpoint_to_resume
 from memdet.engine.signals import StoppedError, deferring_signals
 from memdet.engine.testing import score_test_split
 from memdet.errors import ConfigError
+from memdet.log import notes_to
 from memdet.memory.cards import prefer_expandable_segments
-from memdet.notes import notes_to
 from memdet.runs.checkpoints import Progress, read_last_checkpoint
 from memdet.runs.folder import claim_folder, locked, named_folder
 from memdet.runs.layout import PREDICTIONS_FOLDER, REPORT_FILE, holds_run
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainResult:
     folder: Path  # on the first machine
     scores: dict[str, float | None]  # of the final weights, on the validation images
     best_scores: dict[str, float | None] = field(default_factory=dict)  # of the best weights, on the same images
@@ -71,7 +71,7 @@ def train(
     num_machines: int = 1,
     machine_rank: int = 0,
     dist_url: str = "auto",
-) -> Outcome:
+) -> TrainResult:
     """Do what `memdet train` does. `preset` may be a loaded config. `overrides` is a list of "KEY=VALUE", or a dict.
 
     Ctrl-C saves the run and then raises KeyboardInterrupt; SIGTERM saves it and raises SystemExit.
@@ -104,7 +104,7 @@ def train(
         raise stopped.as_exit() from None
 
 
-def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Communicator) -> Outcome:
+def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Communicator) -> TrainResult:
     with ExitStack() as stack, notes_to(log := RunLog(comm)):
         resolved = setup.resolve_config(selection, resume, comm)
         settings = Settings.of(resolved.config)
@@ -149,11 +149,11 @@ def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Commu
     return _outcome(folder, job, progress)
 
 
-def _outcome(folder: Path, job: Job, progress: Progress) -> Outcome:
-    return Outcome(folder, progress.scores, progress.best_scores, progress.test_scores, job.on_training_images)
+def _outcome(folder: Path, job: Job, progress: Progress) -> TrainResult:
+    return TrainResult(folder, progress.scores, progress.best_scores, progress.test_scores, job.on_training_images)
 
 
-def _evaluate(selection: Selection, resume: bool, comm: Communicator) -> Outcome:
+def _evaluate(selection: Selection, resume: bool, comm: Communicator) -> TrainResult:
     """A folder that holds a run is only read. Any other gets the log and the scores."""
     with ExitStack() as stack, notes_to(log := RunLog(comm)):
         resolved = setup.resolve_config(selection, resume, comm)
@@ -175,4 +175,4 @@ def _evaluate(selection: Selection, resume: bool, comm: Communicator) -> Outcome
         log_scores("Validation:", scores, per_class=True, on_training_images=bool(on_training_images))
         if log.files:
             log.files.append_metrics(max(steps - 1, 0), with_caveat(scores, bool(on_training_images)))
-    return Outcome(folder, scores, on_training_images=on_training_images)
+    return TrainResult(folder, scores, on_training_images=on_training_images)

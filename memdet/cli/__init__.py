@@ -16,7 +16,7 @@ from memdet import __version__
 from memdet.cli.peers_words import refuse_peers_command, refuse_peers_words
 from memdet.errors import MemdetError
 from memdet.files import NO_ROOM
-from memdet.notes import notes_to
+from memdet.log import notes_to
 
 COMMANDS = {
     "train": "train a detector; with no arguments, a short demo",

@@ -54,14 +54,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from memdet.data.catalog import read_dataset
-    from memdet.data.checks import check_dataset
+    from memdet.data.annotations.records import Dataset
+    from memdet.data.checks.labels import check_dataset
+    from memdet.data.checks.preview import sheet_path, write_sheet
+    from memdet.data.checks.scan import survey_images
+    from memdet.data.checks.statistics import summarise, tile_choices
+    from memdet.data.datasets.catalog import read_dataset
     from memdet.data.progress import waiting
-    from memdet.data.records import Dataset
-    from memdet.data.sheet import sheet_path, write_sheet
-    from memdet.data.splitting import split_images
-    from memdet.data.summary import summarise, tile_choices
-    from memdet.data.survey import survey_images
+    from memdet.data.splits.splitting import split_images
 
     overrides = [word for word in arguments.words if re.match(r"[\w.]+=", word) and not os.path.exists(word)]
     sources = [word for word in arguments.words if word not in overrides] + arguments.data

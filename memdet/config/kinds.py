@@ -13,7 +13,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from memdet.config.lazy import TARGET, annotations_of, arguments_of, target_of
-from memdet.data.jitter import Flip
+from memdet.data.augmentation.base import Flip
 from memdet.errors import ConfigError
 from memdet.models import FAMILIES, spec_class
 

@@ -17,7 +17,7 @@ from memdet.config.defaults import DERIVED_KEYS, is_reference
 from memdet.config.hints import nearest_key
 from memdet.config.kinds import TAKE_AUTO
 from memdet.config.lazy import ANY_KEYWORD, TARGET, arguments_of, literal
-from memdet.data.extra import EXTRA_KEY
+from memdet.data.augmentation.custom import EXTRA_KEY
 from memdet.data.options import DatasetOptions
 from memdet.errors import ConfigError
 
@@ -69,16 +69,16 @@ def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, A
     return parsed
 
 
-def apply_override(config: DictConfig, key: str, value: Any, foreign: bool = False) -> None:
-    """Set a key. In a `foreign` config, a call's argument that is left at its default counts as one too."""
+def apply_override(config: DictConfig, key: str, value: Any, is_detectron2: bool = False) -> None:
+    """Set a key. In a `is_detectron2` config, a call's argument that is left at its default counts as one too."""
     node: Any = config
     *parents, last = (int(part) if part.isdigit() else part for part in re.findall(r"[^.\[\]]+", key) or [key])
     for part in parents:
         node = node[part] if _holds(node, part) else None
-    if foreign and not _holds(node, last) and _takes(node, str(last)):
+    if is_detectron2 and not _holds(node, last) and _takes(node, str(last)):
         node[last] = None
     if not _holds(node, last):
-        raise ConfigError(f"Unknown key '{key}'.{_suggestion(config, key, foreign)}")
+        raise ConfigError(f"Unknown key '{key}'.{_suggestion(config, key, is_detectron2)}")
     if key == EXTRA_KEY:
         node[last] = None  # a transform is replaced, not merged
         node[last] = value
@@ -92,11 +92,11 @@ def apply_override(config: DictConfig, key: str, value: Any, foreign: bool = Fal
         return
     if OmegaConf.is_interpolation(node, last) and key.endswith(".image_size") and key != "train.image_size":
         raise ConfigError(f"{key} follows train.image_size, the one setting for input size. Set that instead.")
-    if value is None and node[last] is not None and not foreign and not key.startswith("train."):
+    if value is None and node[last] is not None and not is_detectron2 and not key.startswith("train."):
         raise ConfigError(f"{key} cannot be None.")
     # Many of detectron2's arguments take one number or several.
-    is_one_or_several = foreign and {_kind(node[last]), _kind(value)} == {"a number", "a list"}
-    is_derived = not foreign and key in DERIVED_KEYS and value == "auto"
+    is_one_or_several = is_detectron2 and {_kind(node[last]), _kind(value)} == {"a number", "a list"}
+    is_derived = not is_detectron2 and key in DERIVED_KEYS and value == "auto"
     if not (is_one_or_several or is_derived):
         _check_kind(key, node[last], value)
     try:

@@ -11,8 +11,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from memdet.config.defaults import DERIVED_KEYS, auto, copy_default, model_defaults, take_defaults
+from memdet.config.detectron2 import AUGMENTATIONS, adopt, refuse_preset_keys, step_aside
 from memdet.config.failures import detectron2_failure
-from memdet.config.foreign import AUGMENTATIONS, adopt, refuse_preset_keys, step_aside
 from memdet.config.kinds import check_calls
 from memdet.config.lazy import (
     TARGET,
@@ -28,7 +28,7 @@ from memdet.config.lazy import (
 from memdet.config.overrides import FLAGS, apply_override, parse_overrides, refuse_unknown_keys
 from memdet.config.presets import closest_preset, load_preset, split_preset
 from memdet.config.settings import Settings
-from memdet.data.jitter import FILLED_BY_A_JOB, OPTIONAL_KEYS, Jitter
+from memdet.data.augmentation.base import FILLED_BY_A_JOB, OPTIONAL_KEYS, BaseAugmentation
 from memdet.errors import ConfigError
 from memdet.models import SPECS, model_class
 from memdet.models.protocol import DetectionModel
@@ -77,7 +77,7 @@ class Resolved:
     name: str  # the preset, or the config file's stem
     config: DictConfig
     explicit: frozenset[str] = frozenset()  # the keys that flags and overrides set
-    foreign: bool = False  # a config for detectron2, whose model is not memdet's
+    is_detectron2: bool = False  # a config for detectron2, whose model is not memdet's
     auto: frozenset[str] = frozenset()  # the keys that nobody has set, and that the weights or the data may decide
 
 
@@ -87,22 +87,22 @@ def resolve(selection: Selection, base: tuple[str, DictConfig] | None = None) ->
     if selection.register is not None:
         run_registration(selection.register)
     name, config = base or _load(selection, changes)
-    foreign = _is_foreign(config, selection.config_file or name)
-    _complete(config, selection.config_file or name, foreign)
-    if foreign:
+    is_detectron2 = _is_for_detectron2(config, selection.config_file or name)
+    _complete(config, selection.config_file or name, is_detectron2)
+    if is_detectron2:
         refuse_preset_keys(config, changes)
     elif base is None:
         _complete_model(config.model)
 
     batch_before = OmegaConf.select(config, BATCH)
     for key, value in changes.items():
-        apply_override(config, key, value, foreign)
-    if foreign:
+        apply_override(config, key, value, is_detectron2)
+    if is_detectron2:
         step_aside(config)
     else:
         _restore_defaults(config)
     defaults = take_defaults(config)
-    if foreign:
+    if is_detectron2:
         defaults = {AUGMENTATIONS: None}  # nothing is rescaled, but the data may rule out a flip
     if base is not None and "model.num_classes" not in changes:
         defaults["model.num_classes"] = None  # resuming compares the classes by name, and says more than a count can
@@ -116,8 +116,8 @@ def resolve(selection: Selection, base: tuple[str, DictConfig] | None = None) ->
         check_calls(config[section], section)
     if "train.freeze_blocks" in defaults:
         _thaw(config, settings, defaults)
-    _follow_batch(config, batch_before, settings.total_batch_size, defaults, foreign)
-    return Resolved(name, config, frozenset(changes), foreign, frozenset(defaults))
+    _follow_batch(config, batch_before, settings.total_batch_size, defaults, is_detectron2)
+    return Resolved(name, config, frozenset(changes), is_detectron2, frozenset(defaults))
 
 
 def _load(selection: Selection, changes: Mapping[str, Any]) -> tuple[str, DictConfig]:
@@ -137,7 +137,7 @@ def _load(selection: Selection, changes: Mapping[str, Any]) -> tuple[str, DictCo
     return name, load_preset(preset, selection.recipe or "finetune")
 
 
-def _is_foreign(config: DictConfig, source: PathOrName) -> bool:
+def _is_for_detectron2(config: DictConfig, source: PathOrName) -> bool:
     """Check that a config is whole, and say whose model it has."""
     if missing := [name for name in SECTIONS if name not in config]:
         raise ConfigError(f"{source} does not define {', '.join(missing)}. A config has {', '.join(SECTIONS)}.")
@@ -148,12 +148,12 @@ def _is_foreign(config: DictConfig, source: PathOrName) -> bool:
     return not (isinstance(model, type) and issubclass(model, DetectionModel))
 
 
-def _complete(config: DictConfig, source: PathOrName, foreign: bool) -> None:
+def _complete(config: DictConfig, source: PathOrName, is_detectron2: bool) -> None:
     """Give a config the plain keys that it leaves out."""
     common = configs_folder() / "common"
     defaults = as_config({name: load_config(common / file)[name] for name, file in PLAIN_SECTIONS.items()})
     defaults.train.tile_size = None  # a config that was written without the key keeps its recipe
-    if foreign:
+    if is_detectron2:
         adopt(config, defaults, source)
     else:
         if OmegaConf.select(config, f"dataloader.train.{TARGET}"):
@@ -169,7 +169,7 @@ def _complete_augmentation(config: DictConfig) -> None:
     if not isinstance(node, DictConfig):
         return
     kind = target_of(node) or OmegaConf.get_type(node)
-    if not (isinstance(kind, type) and issubclass(kind, Jitter)):
+    if not (isinstance(kind, type) and issubclass(kind, BaseAugmentation)):
         return
     if TARGET not in node:  # an object, which omegaconf has taken apart into its fields
         arguments = {str(name): node[name] for name in node if name not in FILLED_BY_A_JOB}
@@ -222,7 +222,7 @@ def _thaw(config: DictConfig, settings: Settings, defaults: Collection[str]) -> 
 
 
 def _follow_batch(
-    config: DictConfig, batch_before: Any, batch: int, defaults: Mapping[str, int | None], foreign: bool
+    config: DictConfig, batch_before: Any, batch: int, defaults: Mapping[str, int | None], is_detectron2: bool
 ) -> None:
     """Fit a default rate and length to the total batch. `defaults` has the batch that each was chosen for."""
     rate_batch, length_batch = defaults.get("optimizer.lr"), defaults.get("train.max_iter")
@@ -231,7 +231,7 @@ def _follow_batch(
         return
 
     effects = []
-    if foreign:
+    if is_detectron2:
         effects.append("a detectron2 config is never rescaled, so its length and learning rate do not follow")
     elif config.train.max_iter is None:
         effects.append("the epochs are kept")

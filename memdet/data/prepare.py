@@ -7,16 +7,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.data.catalog import Sources, read_dataset
-from memdet.data.checks import check_dataset, check_trainable
+from memdet.data.annotations.records import Records
+from memdet.data.checks.labels import check_dataset, check_trainable
+from memdet.data.checks.scan import Share, Survey, survey_images
+from memdet.data.checks.statistics import densest
+from memdet.data.datasets.catalog import Sources, read_dataset
+from memdet.data.loading.workers import exit_if_reimported
 from memdet.data.options import DEFAULTS, DatasetOptions
 from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading, refuse
 from memdet.data.progress import waiting
-from memdet.data.records import Records
-from memdet.data.splitting import Splitting, split_images
-from memdet.data.summary import densest
-from memdet.data.survey import Share, Survey, survey_images
-from memdet.data.workers import exit_if_reimported
+from memdet.data.splits.splitting import Splitting, split_images
 
 SMALL_OBJECT_PIXELS = 8
 SMALL_SHARE_WORTH_A_WARNING = 0.01

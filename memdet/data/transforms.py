@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from numpy.random import Generator
 
-from memdet.data.jitter import Flip, Jitter
-from memdet.data.step_shape import Size
-from memdet.data.views import Rendered, View
+from memdet.data.augmentation.base import BaseAugmentation, Flip
+from memdet.data.augmentation.step_shape import Size
+from memdet.data.augmentation.views import Rendered, View
 
 PATCH = 16
 SIZE_STEP = 32  # RF-DETR has two windows of patches along each side
@@ -40,7 +40,7 @@ class Augmentation(Protocol):
 
 
 @dataclass(frozen=True)
-class ScaleJitter(Jitter):
+class ScaleJitter(BaseAugmentation):
     """ViTDet's large-scale jitter: resize the long side to `image_size` times a scale, and crop what exceeds it."""
 
     image_size: int
@@ -83,7 +83,7 @@ class ScaleJitter(Jitter):
 
 
 @dataclass(frozen=True)
-class ShortSideJitter(Jitter):
+class ShortSideJitter(BaseAugmentation):
     """YOLOS's augmentation: flip, perhaps crop, and resize the short side, with `image_size` capping the long side.
 
     Only images of equal shape share a forward pass, so the short side and the proportions are drawn once a step.
@@ -128,7 +128,7 @@ class ShortSideJitter(Jitter):
 
 
 @dataclass(frozen=True)
-class SquareJitter(Jitter):
+class SquareJitter(BaseAugmentation):
     """RF-DETR's augmentation: flip, perhaps crop a square, and stretch to a square whose side is drawn once a step."""
 
     side_step = SIZE_STEP

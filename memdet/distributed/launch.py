@@ -15,8 +15,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from memdet.data.catalog import Registration, registrations
-from memdet.data.workers import (
+from memdet.data.datasets.catalog import Registration, registrations
+from memdet.data.loading.workers import (
     NO_MAIN_GUARD,
     PAGING_FILE_TOO_SMALL,
     await_greeting,

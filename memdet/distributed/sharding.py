@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.optim import Optimizer
 
-from memdet.data.sampling import deal
+from memdet.data.loading.sampling import deal
 
 
 @dataclass(frozen=True)

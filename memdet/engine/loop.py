@@ -21,7 +21,7 @@ from memdet.engine.monitor import DivergedError, Monitor
 from memdet.engine.signals import StoppedError, StopRequest
 from memdet.engine.state import TrainState
 from memdet.errors import MemdetError
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.protocol import Trainable
 from memdet.runs.checkpoints import prune_checkpoints, roll_back, write_checkpoint, write_progress
 from memdet.runs.layout import WEIGHTS_FILES
@@ -193,7 +193,7 @@ class Loop:
 def validate(
     job: Job,
     model: Trainable,
-    target: Target,
+    target: DeviceProfile,
     log: RunLog,
     after_image: Callable[[], None] = lambda: None,
     split: str = "val",

@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from memdet.config.lazy import literal, to_plain
-from memdet.data.extra import EXTRA_KEY
-from memdet.data.jitter import OPTIONAL_KEYS
+from memdet.data.augmentation.base import OPTIONAL_KEYS
+from memdet.data.augmentation.custom import EXTRA_KEY
 from memdet.engine.job import Job
 from memdet.engine.state import stored_names
 from memdet.errors import ConfigError, InputError, WeightsError
@@ -73,7 +73,7 @@ def _way_out(checkpoint: Checkpoint) -> str:
 def _require_extra(folder: Path, job: Job, explicit: frozenset[str]) -> None:
     if EXTRA_KEY in explicit or not (holds_run(folder) and (folder / CONFIG_FILE).is_file()):
         return
-    before = RunDescription.read(folder, foreign=True).setting("dataloader", "train", "augmentation")
+    before = RunDescription.read(folder, allow_detectron2=True).setting("dataloader", "train", "augmentation")
     if before.get("extra") and OmegaConf.select(job.config, EXTRA_KEY) is None:
         raise ConfigError(
             f"{folder} was trained with a transform of your own, {EXTRA_KEY}, and a run stores no code. To resume it, "
@@ -83,7 +83,7 @@ def _require_extra(folder: Path, job: Job, explicit: frozenset[str]) -> None:
 
 def _check_changes(checkpoint: Checkpoint, job: Job, explicit: frozenset[str]) -> None:
     folder, way_out = checkpoint.path.parent, _way_out(checkpoint)
-    description = RunDescription.read(folder, foreign=True)
+    description = RunDescription.read(folder, allow_detectron2=True)
     if description.classes != list(job.classes):
         classes = (", ".join(names) for names in (description.classes, job.classes))
         raise ConfigError("{} learned the classes {}, and this data has {}. {}".format(folder, *classes, way_out))

@@ -18,7 +18,7 @@ from memdet.engine.ema import EMA
 from memdet.engine.graphs import Graphs
 from memdet.engine.optimizer import host_gradients, set_lr, step_if, trained_parameters
 from memdet.engine.working_weights import Slot, batched_slots, working_weights
-from memdet.execution import DTYPES, Execution, MemorySettings, Target
+from memdet.execution import DTYPES, DeviceProfile, Execution, MemorySettings
 from memdet.models.protocol import Trainable
 
 Accumulate = Callable[[Sequence[Any], Sequence[float]], dict[str, Tensor]]
@@ -39,14 +39,14 @@ class TrainStep:
     model: Trainable
     optimizer: Optimizer
     scaler: torch.amp.GradScaler  # does nothing unless the precision is fp16
-    target: Target
+    target: DeviceProfile
     clip_grad_norm: float | None = None
     comm: Communicator = ALONE
     shard: Shard = WHOLE
     ema: EMA | None = None
 
     @classmethod
-    def of(cls, model: Trainable, optimizer: Optimizer, target: Target, *rest: Any) -> "TrainStep":
+    def of(cls, model: Trainable, optimizer: Optimizer, target: DeviceProfile, *rest: Any) -> "TrainStep":
         scaler = torch.amp.GradScaler(model.device.type, enabled=target.precision == "fp16")
         return cls(model, optimizer, scaler, target, *rest)
 

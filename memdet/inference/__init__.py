@@ -1,1 +1,1 @@
-"""Prediction and scoring."""
+"""Prediction: from images and videos to detections."""

@@ -6,9 +6,9 @@ from fractions import Fraction
 
 from PIL import Image, ImageSequence
 
-from memdet.data.decoding import ANIMATION_FORMATS, ImageError, has_frames, opened
-from memdet.data.images import as_rgb
-from memdet.data.levels import PixelRule, Pixels
+from memdet.data.images.decoding import ANIMATION_FORMATS, ImageError, has_frames, opened
+from memdet.data.images.levels import PixelRule, Pixels
+from memdet.data.images.reading import as_rgb
 from memdet.inference.clip import Clip, Frame
 
 ANIMATION_SUFFIXES = (".gif", ".png", ".apng", ".webp", ".avif")

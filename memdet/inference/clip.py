@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from memdet.data.levels import DEFAULT_RULE, PixelRule, Pixels
+from memdet.data.images.levels import DEFAULT_RULE, PixelRule, Pixels
 from memdet.errors import DataError
 
 USUAL_RATE = Fraction(25)  # frames a second, for a file that states none

@@ -18,13 +18,13 @@ from memdet.config.overrides import apply_override, parse_overrides
 from memdet.config.presets import ADDRESSES, PRESETS, load_preset, split_preset
 from memdet.config.received import blaming, receive, require_data
 from memdet.config.selection import SECTIONS
-from memdet.data.levels import DEFAULT_RULE
+from memdet.data.images.levels import DEFAULT_RULE
 from memdet.devices import choose_device, target_for
 from memdet.errors import ConfigError, InputError, MemdetError, WeightsError
 from memdet.execution import Execution
 from memdet.inference.inputs import ImageSource, Input, input_of, inputs_of
 from memdet.inference.onnx_model import OnnxModel
-from memdet.inference.predictor import Outcome, Predictor, Source
+from memdet.inference.predictor import ImageResult, Predictor, Source
 from memdet.inference.result import Result
 from memdet.inference.tiles import tiling_for, usual_side
 from memdet.memory.cards import installed_card
@@ -162,7 +162,7 @@ class Detector:
         for _, result in self._outcomes(inputs_of(images, self.pixel_rule), threshold, batch_size, classes):
             yield result
 
-    def warn_if_huge(self, outcome: Outcome) -> None:
+    def warn_if_huge(self, outcome: ImageResult) -> None:
         """Say once that an image which was shown whole is far larger than those in training."""
         if (side := self._usual_side) and max(outcome.size) > FAR_LARGER * side:
             self._usual_side = None
@@ -195,7 +195,7 @@ class Detector:
 
     def _outcomes(
         self, inputs: Iterable[Input], threshold: float | None, batch_size: int | None, classes: Classes | None
-    ) -> Iterator[tuple[Outcome, Result]]:
+    ) -> Iterator[tuple[ImageResult, Result]]:
         kept, origins = None if classes is None else self.class_ids(classes), deque[Any]()
 
         def sources() -> Iterator[Source]:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from memdet.data.decoding import images_among
-from memdet.data.images import Pixels, as_rgb, read_pixels
-from memdet.data.levels import PixelRule
+from memdet.data.images.decoding import images_among
+from memdet.data.images.levels import PixelRule
+from memdet.data.images.reading import Pixels, as_rgb, read_pixels
 from memdet.errors import DataError, InputError
 from memdet.inference.animation import ANIMATION_SUFFIXES, Animation, is_animation
 from memdet.inference.clip import Clip

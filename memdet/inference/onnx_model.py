@@ -15,7 +15,7 @@ from torch import Tensor
 
 from memdet.data.options import DEFAULTS, DatasetOptions
 from memdet.errors import ConfigError, DataError, InputError, MemdetError, WeightsError
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.runs.description import RunDescription
 from memdet.runs.migrate import add_later_keys, unstated_rounding
 from memdet.runs.typed import as_typed
@@ -67,7 +67,7 @@ class OnnxModel:
                 **{name: tiles.get(name) for name in ("image_side", "longest_object")},
                 config={"dataloader": {"dataset": dataset}, "train": {"tile_size": tiles.get("size")}},
             )
-            add_later_keys(self.description.config, about.get("format_version", 1), foreign=True)
+            add_later_keys(self.description.config, about.get("format_version", 1), is_detectron2=True)
             DatasetOptions.of({name: value for name, value in dataset.items() if name in vars(DEFAULTS)})
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise WeightsError(f"{path}: its metadata is damaged ({error!r}). Export it again.") from error
@@ -80,7 +80,7 @@ class OnnxModel:
                 raise ConfigError(f"model.{name} is {value!r}, but for {self.path} it lies between 0 and {most}.")
         self.arguments |= arguments
 
-    def checked_target(self, target: Target) -> Target:
+    def checked_target(self, target: DeviceProfile) -> DeviceProfile:
         return Execution().target  # the file has its own precision
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:

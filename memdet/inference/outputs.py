@@ -14,8 +14,8 @@ from typing import Any, TextIO
 
 from PIL import Image
 
-from memdet.data.images import upright_size
-from memdet.data.upright import as_stored
+from memdet.data.annotations.orientation import as_stored
+from memdet.data.images.reading import upright_size
 from memdet.errors import InputError, MemdetError
 from memdet.files import NO_ROOM, cause_of, replacing, write_image
 from memdet.inference.clip import Clip

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from memdet.data.images import STRIP_PIXELS
-from memdet.data.masks import crop_to_rle
+from memdet.data.annotations.masks import crop_to_rle
+from memdet.data.images.reading import STRIP_PIXELS
 from memdet.structures import Detections, MaskCrop
 
 Rle = dict[str, Any]  # COCO's compressed form: `size` (height, width) and `counts` (text)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,14 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memdet.data.images import Pixels, read_record_image
-from memdet.data.tiles import Tiling
+from memdet.data.images.reading import Pixels, read_record_image
+from memdet.data.loading.tiles import Tiling
 from memdet.errors import DataError, InputError, MemdetError
 from memdet.execution import Execution
 from memdet.inference.onnx_model import OnnxModel
 from memdet.inference.prediction import Prediction, resize_for_model, to_original_pixels
-from memdet.inference.scoring import Record
-from memdet.inference.tiles import Sighting, merge, places_in
+from memdet.inference.tiles import TileDetections, merge, places_in
 from memdet.memory.limit import capped, is_out_of_memory
 from memdet.models.protocol import DetectionModel
 from memdet.structures import Detections, Sample
@@ -40,7 +39,7 @@ class NotFiniteError(MemdetError):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ImageResult:
     file: str | None
     size: tuple[int, int] = (0, 0)  # height and width
     prediction: Prediction | None = None  # None if the image cannot be read
@@ -79,7 +78,7 @@ class Predictor:
 
     def run(
         self, sources: Iterable[Source], batch_size: int | None = None, threshold: float = 0.0
-    ) -> Iterator[Outcome]:
+    ) -> Iterator[ImageResult]:
         """Yield an outcome for each image. With a batch of 1, an image is taken only when its outcome is asked for."""
         batch_size = self.default_batch_size if batch_size is None else batch_size
         if not isinstance(batch_size, int) or batch_size < 1:
@@ -96,25 +95,25 @@ class Predictor:
 
     def _through_tiles(
         self, file: str | None, pixels: Pixels | DataError, tiling: Tiling, pool: ThreadPoolExecutor, threshold: float
-    ) -> Outcome:
+    ) -> ImageResult:
         if isinstance(pixels, DataError):
-            return Outcome(file, error=pixels)
+            return ImageResult(file, error=pixels)
         size = pixels.shape[0], pixels.shape[1]
         places, sightings, error = places_in(*size, tiling), [], None
         try:
             for (x0, y0, x1, y1), _ in places:
                 self._input_size(f"{file or 'An image'}, in a tile", y1 - y0, x1 - x0)
         except DataError as refusal:
-            return Outcome(file, error=refusal)
+            return ImageResult(file, error=refusal)
         crops = (np.s_[y0:y1, x0:x1] for (x0, y0, x1, y1), _ in places)
         sources = ((file or "an image", partial(pixels.__getitem__, crop)) for crop in crops)
         for place, (tile, found) in zip(places, self._in_batches(sources, pool, lambda *pair: pair), strict=True):
-            sightings.append(Sighting.of(found, tile.resized.shape[1:], place, size))
+            sightings.append(TileDetections.of(found, tile.resized.shape[1:], place, size))
             error = error or _fault(file, found)
-        return Outcome(file, size, merge(sightings, size, threshold), error)
+        return ImageResult(file, size, merge(sightings, size, threshold), error)
 
     def _in_batches(
-        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[Outcome, Detections], Any]
+        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[ImageResult, Detections], Any]
     ) -> Iterator[Any]:
         """Yield what `finish` makes of each image and its detections, or the outcome of one that cannot be read."""
         for window in self._windows(sources, self._batch_size, pool):
@@ -130,10 +129,12 @@ class Predictor:
                     del waiting[: len(batch)]
             yield from (finished[at].result() if at in finished else unread for at, unread in enumerate(window))
 
-    def _windows(self, sources: Iterator[Source], batch_size: int, pool: ThreadPoolExecutor) -> Iterator[list[Outcome]]:
+    def _windows(
+        self, sources: Iterator[Source], batch_size: int, pool: ThreadPoolExecutor
+    ) -> Iterator[list[ImageResult]]:
         """Yield resized images, a few batches at a time, while the next are decoded."""
 
-        def start_reading() -> list[Future[Outcome]]:
+        def start_reading() -> list[Future[ImageResult]]:
             reading = []
             for file, read in islice(sources, WINDOW_BATCHES * batch_size):
                 reading.append(pool.submit(self._load, file, read))
@@ -149,14 +150,14 @@ class Predictor:
             following = start_reading()
             yield [image.result() for image in current]
 
-    def _load(self, file: str | None, read: Callable[[], Pixels]) -> Outcome:
+    def _load(self, file: str | None, read: Callable[[], Pixels]) -> ImageResult:
         try:
             pixels = read()
             size = pixels.shape[0], pixels.shape[1]
             input_size = self._input_size(file or "An image", *size)
         except DataError as error:
-            return Outcome(file, error=error)
-        return Outcome(file, size, resized=resize_for_model(pixels, input_size, self.antialias))
+            return ImageResult(file, error=error)
+        return ImageResult(file, size, resized=resize_for_model(pixels, input_size, self.antialias))
 
     def _input_size(self, name: str, height: int, width: int) -> tuple[int, int]:
         try:
@@ -164,7 +165,7 @@ class Predictor:
         except DataError as error:  # an export of fixed shape refuses other proportions
             raise DataError(f"{name}: {error}") from None
 
-    def _same_size(self, images: Sequence[Outcome]) -> Iterable[list[int]]:
+    def _same_size(self, images: Sequence[ImageResult]) -> Iterable[list[int]]:
         """Group the images that can share a pass without changing each other's result."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, image in enumerate(images):
@@ -172,7 +173,7 @@ class Predictor:
                 groups[self.model.batch_key(Sample(image.resized, torch.empty(0, 4), torch.empty(0)))].append(index)
         return groups.values()
 
-    def _detect_if_it_fits(self, batch: Sequence[Outcome]) -> list[Detections] | None:
+    def _detect_if_it_fits(self, batch: Sequence[ImageResult]) -> list[Detections] | None:
         """Return None if memory ran out, and a smaller batch is left to try."""
         try:
             with self._capped():
@@ -202,16 +203,16 @@ class Predictor:
         return self._detect(images)
 
 
-def record_sources(records: Iterable[Record]) -> Iterator[Source]:
+def record_sources(records: Iterable[Mapping[str, Any]]) -> Iterator[Source]:
     return ((record["file_name"], partial(read_record_image, record)) for record in records)
 
 
 def predict_records(
     model: DetectionModel,
-    records: Sequence[Record],
+    records: Sequence[Mapping[str, Any]],
     execution: Execution,
     *,
-    on_image: Callable[[Outcome], object] = lambda outcome: None,
+    on_image: Callable[[ImageResult], object] = lambda outcome: None,
     batch_size: int | None = None,
     tiling: Tiling | None = None,
 ) -> list[Prediction | None]:
@@ -271,10 +272,10 @@ def _is_finite(found: Detections) -> bool:
     return (found.finite is None or bool(found.finite)) and all(part.isfinite().all() for part in parts)
 
 
-def _finish(image: Outcome, found: Detections, threshold: float) -> Outcome:
+def _finish(image: ImageResult, found: Detections, threshold: float) -> ImageResult:
     assert image.resized is not None
     prediction = to_original_pixels(found, (image.resized.shape[1], image.resized.shape[2]), image.size, threshold)
-    return Outcome(image.file, image.size, prediction, _fault(image.file, found))
+    return ImageResult(image.file, image.size, prediction, _fault(image.file, found))
 
 
 def _fault(file: str | None, found: Detections) -> NotFiniteError | None:

@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from memdet.data.drawing import draw_objects
-from memdet.data.images import Pixels, read_pixels
-from memdet.data.levels import DEFAULT_RULE, PixelRule
-from memdet.data.masks import crop_box, segmentation_to_crop
+from memdet.data.annotations.drawing import draw_objects
+from memdet.data.annotations.masks import crop_box, segmentation_to_crop
+from memdet.data.images.levels import DEFAULT_RULE, PixelRule
+from memdet.data.images.reading import Pixels, read_pixels
 from memdet.errors import InputError, MemdetError
 from memdet.inference.clip import Clip, Frame
 from memdet.inference.inputs import in_memory, open_clip
 from memdet.inference.prediction import Rle
-from memdet.inference.predictor import Outcome
+from memdet.inference.predictor import ImageResult
 from memdet.models.pretrained.coco import COCO_CLASSES_BY_ID, NO_CLASS
 from memdet.structures import MaskCrop
 
@@ -67,7 +67,7 @@ class Result:
     _origin = None  # no field: the frame's Clip, or a weak reference to the image in memory
 
     @classmethod
-    def of(cls, outcome: Outcome, classes: Sequence[str], pixel_rule: PixelRule = DEFAULT_RULE) -> "Result":
+    def of(cls, outcome: ImageResult, classes: Sequence[str], pixel_rule: PixelRule = DEFAULT_RULE) -> "Result":
         if (prediction := outcome.prediction) is None or outcome.error is not None:
             return cls(outcome.file, error=str(outcome.error))
         masks = prediction.masks or [None] * len(prediction.boxes)

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.config.settings import LEAST_TILE_SIZE
-from memdet.data.images import ImageError, read_header
-from memdet.data.masks import crop_box, crop_to_rle
-from memdet.data.tiles import Tiling, Window
+from memdet.data.annotations.masks import crop_box, crop_to_rle
+from memdet.data.images.reading import ImageError, read_header
+from memdet.data.loading.tiles import Tiling, Window
 from memdet.errors import InputError
 from memdet.inference.prediction import Prediction, paste_mask
 from memdet.runs.description import RunDescription
@@ -83,7 +83,7 @@ def places_in(height: int, width: int, tiling: Tiling) -> list[Place]:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class TileDetections:
     """One window's detections, without those that another window sees better."""
 
     place: Place
@@ -94,7 +94,7 @@ class Sighting:
     masks: NDArray[np.float32] | None  # (N, side, side), each spanning its box
 
     @classmethod
-    def of(cls, found: Detections, input_size: Sequence[int], place: Place, size: tuple[int, int]) -> "Sighting":
+    def of(cls, found: Detections, input_size: Sequence[int], place: Place, size: tuple[int, int]) -> "TileDetections":
         window = np.array(place.window)
         corner, extent = np.tile(window[:2], 2), np.tile(window[2:] - window[:2], 2)
         boxes = (found.boxes.double().numpy() * extent / np.tile(input_size[::-1], 2)).clip(0, extent) + corner
@@ -109,7 +109,7 @@ class Sighting:
         return cls(place, boxes[keep], scores[keep], found.classes.numpy()[keep], cut.any(1)[keep], masks)
 
 
-def merge(sightings: Sequence[Sighting], size: tuple[int, int], threshold: float = 0.0) -> Prediction:
+def merge(sightings: Sequence[TileDetections], size: tuple[int, int], threshold: float = 0.0) -> Prediction:
     """Return the objects that score at least `threshold`. What one window tells apart stays apart."""
     counts = [len(each.scores) for each in sightings]
     owners, firsts = np.repeat(np.arange(len(sightings)), counts), np.cumsum([0, *counts])
@@ -139,7 +139,7 @@ def merge(sightings: Sequence[Sighting], size: tuple[int, int], threshold: float
     return Prediction(found, scores[bests], classes[bests], tuple(masks) if has_masks else None)
 
 
-def _matches(sightings: Sequence[Sighting], windows: Boxes, firsts: Any) -> dict[int, list[tuple[float, int]]]:
+def _matches(sightings: Sequence[TileDetections], windows: Boxes, firsts: Any) -> dict[int, list[tuple[float, int]]]:
     """Return, for each detection, how well those of other windows agree with it, and their indices."""
     matches = defaultdict(list)
     for at, ours in enumerate(sightings):
@@ -151,7 +151,7 @@ def _matches(sightings: Sequence[Sighting], windows: Boxes, firsts: Any) -> dict
     return matches
 
 
-def _agreements(ours: Sighting, theirs: Sighting, shared: Boxes) -> Iterator[tuple[int, int, float]]:
+def _agreements(ours: TileDetections, theirs: TileDetections, shared: Boxes) -> Iterator[tuple[int, int, float]]:
     """`ours` is of the same level as `theirs`, or of a coarser one."""
     first, second = _clipped(ours.boxes, shared), _clipped(theirs.boxes, shared)
     rows, columns = np.flatnonzero(_area(first) > 0), np.flatnonzero(_area(second) > 0)

@@ -12,10 +12,10 @@ import numpy as np
 from packaging.version import Version
 from PIL import Image
 
-from memdet.data.hdr import BT709, Encoding, to_srgb
-from memdet.data.images import Pixels, as_rgb
-from memdet.data.levels import PixelRule
-from memdet.data.transparency import apply_alpha
+from memdet.data.images.hdr import BT709, Encoding, to_srgb
+from memdet.data.images.levels import PixelRule
+from memdet.data.images.reading import Pixels, as_rgb
+from memdet.data.images.transparency import apply_alpha
 from memdet.errors import DataError
 from memdet.inference.clip import USUAL_RATE, Clip, Frame
 

@@ -35,12 +35,12 @@ logger = logging.getLogger(__name__)
 
 def implied_keys(resolved: Resolved, resumed: Path | None = None) -> dict[str, Any]:
     """Return what the weights imply for the keys that nobody has set. A resumed run keeps what it began with."""
-    if resolved.foreign:
+    if resolved.is_detectron2:
         return {}
     model, train = to_plain(resolved.config.model), resolved.config.train
     source = str(train.init_checkpoint)
     resumes = resumed is not None and bool(checkpoints_in(resumed))
-    run = RunDescription.read(resumed, foreign=True) if resumed and resumes else run_of(source)
+    run = RunDescription.read(resumed, allow_detectron2=True) if resumed and resumes else run_of(source)
     began_with = run.setting("train").get("init_checkpoint") if run and resumes else source
     described_in = _describing_file(source, resumed)
     keys: dict[str, Any] = {}

@@ -9,8 +9,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from memdet.config.lazy import literal, target_of
 from memdet.config.settings import Settings
+from memdet.data.loading.tiles import Tiling, choose_tile_size, longest_object, tile_counts
 from memdet.data.prepare import PreparedData, object_sides
-from memdet.data.tiles import Tiling, choose_tile_size, longest_object, tile_counts
 from memdet.errors import ConfigError
 from memdet.models.protocol import DataProfile
 

@@ -53,8 +53,8 @@ def pick_preset(gpu: str, device: str) -> tuple[str, str]:
 
 def open_job(resolved: Resolved, progress: bool = True, **checking: Any) -> Job:
     """Read and check the data, and return the job. `checking` is `prepare_data`'s `verify_images` and `share`."""
-    if resolved.foreign:
-        return open_foreign(resolved, progress, **checking)
+    if resolved.is_detectron2:
+        return open_detectron2(resolved, progress, **checking)
     source = resolved.config.dataloader.dataset.source
     if source is None:
         logger.info("No --data was given, so this run uses the built-in generated scenes.")
@@ -62,7 +62,7 @@ def open_job(resolved: Resolved, progress: bool = True, **checking: Any) -> Job:
     return PresetJob(resolved, _prepare(source, resolved, progress=progress, **checking))
 
 
-def open_foreign(resolved: Resolved, progress: bool = True, **checking: Any) -> "Detectron2Job":
+def open_detectron2(resolved: Resolved, progress: bool = True, **checking: Any) -> "Detectron2Job":
     try:
         from memdet.jobs.detectron2.job import Detectron2Job
     except Exception as error:

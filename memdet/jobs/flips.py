@@ -8,9 +8,9 @@ from typing import Any
 from omegaconf import DictConfig
 
 from memdet.config.lazy import instantiate, literal, target_of, to_plain
-from memdet.data.class_names import Pairs, horizontal_pairs, unsafe_class, vertical_pairs
-from memdet.data.flips import MirrorImages, Mirrors, mirror_images
-from memdet.data.jitter import Jitter
+from memdet.data.augmentation.base import BaseAugmentation
+from memdet.data.augmentation.class_names import Pairs, horizontal_pairs, unsafe_class, vertical_pairs
+from memdet.data.augmentation.flips import MirrorImages, Mirrors, mirror_images
 from memdet.data.prepare import PreparedData
 
 GROUP = "dataloader.train.augmentation"
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def build_augmentation(node: Any, data: PreparedData | None) -> Any:
     """Build the config's augmentation, with flips that keep the classes of `data` true."""
     kind = target_of(node)
-    if data is None or not (isinstance(kind, type) and issubclass(kind, Jitter)):
+    if data is None or not (isinstance(kind, type) and issubclass(kind, BaseAugmentation)):
         return instantiate(node)
     mirrors = _choose_flips(node, data)
     return replace(instantiate(node), mirrors=mirrors)

@@ -15,22 +15,22 @@ import torch
 from memdet.config.lazy import instantiate, target_of
 from memdet.config.selection import Resolved
 from memdet.config.settings import Settings
-from memdet.data.images import ImageError
-from memdet.data.jitter import Jitter, images_in_a_sample
-from memdet.data.loader import choose_workers, train_batches
+from memdet.data.annotations.records import Records
+from memdet.data.augmentation.base import BaseAugmentation, images_in_a_sample
+from memdet.data.augmentation.step_shape import enclosing_size, on_canvas, typical_sizes
+from memdet.data.checks.dry_run import try_extra
+from memdet.data.images.reading import ImageError
+from memdet.data.loading.bad_images import BadImages
+from memdet.data.loading.loader import choose_workers, train_batches
+from memdet.data.loading.tile_loader import decoding_bytes, loading_bytes
+from memdet.data.loading.tiles import densest_tile, longest_object, most_ignored
+from memdet.data.loading.workers import WORKER_BYTES
 from memdet.data.prepare import PreparedData, small_object_warning
-from memdet.data.records import Records
-from memdet.data.skipping import BadImages
-from memdet.data.step_shape import enclosing_size, on_canvas, typical_sizes
-from memdet.data.tile_loader import decoding_bytes, loading_bytes
-from memdet.data.tiles import densest_tile, longest_object, most_ignored
-from memdet.data.trial import try_extra
-from memdet.data.workers import WORKER_BYTES
 from memdet.engine.job import Job, Validation
 from memdet.errors import ConfigError, DataError
+from memdet.evaluation.scoring import score
 from memdet.execution import Execution
-from memdet.inference.predictor import Outcome, predict_records
-from memdet.inference.scoring import score
+from memdet.inference.predictor import ImageResult, predict_records
 from memdet.jobs.auto_config import choose_tiling, epoch_length, follow_data
 from memdet.jobs.flips import build_augmentation
 from memdet.models.inputs import PATCH
@@ -65,10 +65,10 @@ class PresetJob(Job):
         self.settings = Settings.of(self.config)
         if images_in_a_sample(self.augmentation) > 1:
             logger.info("A mosaic joins four images, so memory is planned for four times the most objects.")
-        if isinstance(self.augmentation, Jitter) and self.augmentation.extra is not None:
+        if isinstance(self.augmentation, BaseAugmentation) and self.augmentation.extra is not None:
             limits: dict[str, Any] = {"most_objects": self._sample_objects, "class_count": len(self.classes)}
             self.augmentation = replace(self.augmentation, **limits)
-        if isinstance(self.augmentation, Jitter) and data and self.settings.one_shape:
+        if isinstance(self.augmentation, BaseAugmentation) and data and self.settings.one_shape:
             sizes = data.splits["train"].sizes
             shown_sizes = np.minimum(sizes, self.tiling.size) if self.tiling else sizes
             self.augmentation = replace(self.augmentation, step_sizes=typical_sizes(shown_sizes))
@@ -119,7 +119,7 @@ class PresetJob(Job):
         return [*notes, *model.warnings_for(self.objects), *([small_objects] if small_objects else [])]
 
     def try_augmentation(self) -> None:
-        if isinstance(self.augmentation, Jitter) and self.augmentation.extra is not None:
+        if isinstance(self.augmentation, BaseAugmentation) and self.augmentation.extra is not None:
             for note in try_extra(self.data.splits["train"], self.augmentation, self.tiling, self._masks):
                 logger.info(note)
 
@@ -166,7 +166,7 @@ class PresetJob(Job):
         records, comm = self.data.splits[split], self.comm
         own, any_finite = records[comm.rank :: comm.world_size], False
 
-        def advance(outcome: Outcome) -> None:
+        def advance(outcome: ImageResult) -> None:
             nonlocal any_finite
             any_finite |= outcome.error is None
             if isinstance(outcome.error, ImageError):

@@ -14,14 +14,14 @@ from memdet.config.lazy import TARGET, as_config, dotted_name, target_of
 from memdet.config.received import blaming, receive
 from memdet.config.selection import Selection, resolve
 from memdet.data import transforms
-from memdet.data.jitter import Jitter
+from memdet.data.augmentation.base import BaseAugmentation
 from memdet.data.options import DatasetOptions
 from memdet.engine import schedule
 from memdet.engine.optimizer import parameter_groups
 from memdet.errors import ConfigError
 from memdet.jobs.architecture import why_unbuildable
 from memdet.models import model_class
-from memdet.runs.description import FOREIGN_FAMILY, RunDescription
+from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
 from memdet.runs.layout import CONFIG_FILE
 
 # The file holds values where the config held references. These come back, so that an override reaches both ends.
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 def stored_config(folder: Path, description: RunDescription, given: Collection[str] = ()) -> DictConfig:
     """`given` has the keys that the command sets."""
-    if description.family == FOREIGN_FAMILY:
+    if description.family == DETECTRON2_FAMILY:
         raise ConfigError(f"{folder} was trained from a detectron2 config. {WAY_OUT}")
     file = folder / CONFIG_FILE
     stored = deepcopy(description)
@@ -96,7 +96,7 @@ def _allowed_calls(family: str) -> dict[Place, list[Any]]:
     ]
     return {
         ("model",): [model_class(family)],
-        ("dataloader", "train", "augmentation"): subclasses_in(transforms, Jitter),
+        ("dataloader", "train", "augmentation"): subclasses_in(transforms, BaseAugmentation),
         ("optimizer",): subclasses_in(torch.optim, torch.optim.Optimizer),
         ("optimizer", "params"): [parameter_groups],
         ("lr_multiplier",): schedules,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from memdet.devices import best_precision, driver_cards
-from memdet.execution import THIS_SYSTEM, Precision, System, Target
+from memdet.execution import THIS_SYSTEM, DeviceProfile, Precision, System
 from memdet.memory.catalog import ASSUMED_CAPABILITY, SET_ASIDE_BYTES, budget_of_size, is_auto, read_card
 from memdet.units import GIB, MIB
 
@@ -44,8 +44,8 @@ class Card:
     def precision(self) -> Precision:
         return best_precision(self.name, self.capability)
 
-    def target(self, precision: Precision | None = None, system: System = THIS_SYSTEM) -> Target:
-        return Target("cuda", self.capability, system, precision or self.precision)
+    def target(self, precision: Precision | None = None, system: System = THIS_SYSTEM) -> DeviceProfile:
+        return DeviceProfile("cuda", self.capability, system, precision or self.precision)
 
 
 def find_card(gpu: str | float) -> Card | None:

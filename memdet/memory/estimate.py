@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memdet.errors import ConfigError
-from memdet.execution import DTYPES, Target
+from memdet.execution import DTYPES, DeviceProfile
 from memdet.memory.footprint import HOST, Footprint, replay
 from memdet.memory.trace.blanks import on_cpu, weightless_copy
 from memdet.memory.trace.ledger import tensors_under
@@ -22,7 +22,7 @@ class Training:
 
     model: nn.Module
     batch: Any
-    target: Target
+    target: DeviceProfile
     loss: Callable[[Any], Tensor] | None = None
     optimizer: Callable[[Iterable[nn.Parameter]], Optimizer] = torch.optim.AdamW
     distributed: bool = False
@@ -65,7 +65,7 @@ class Training:
         return replay(self.target, setup, step, evaluation)
 
 
-def _as_on(target: Target, optimizer: Optimizer) -> Optimizer:
+def _as_on(target: DeviceProfile, optimizer: Optimizer) -> Optimizer:
     """On CUDA, PyTorch's optimizers step all tensors at once unless told otherwise, which takes a copy of them."""
     for group in optimizer.param_groups if target.device == "cuda" else ():
         if group.get("foreach", False) is None and not group.get("fused"):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from memdet.execution import Target
+from memdet.execution import DeviceProfile
 from memdet.memory.allocator import SMALL_SEGMENT, Block, CachingAllocator
 from memdet.units import round_up
 
@@ -62,7 +62,7 @@ def schedule(step: Stretch, evaluation: Stretch, others: Sequence[Stretch] = ())
 
 
 def replay(
-    target: Target,
+    target: DeviceProfile,
     setup: Recording,
     step: Recording,
     evaluation: Recording | None = None,
@@ -107,7 +107,7 @@ def lasting_bytes(recording: Recording) -> int:
     return sum(allocation.size for allocation, live in is_live.items() if live)
 
 
-def with_block(footprint: Footprint, target: Target, label: str, size_bytes: int) -> Footprint:
+def with_block(footprint: Footprint, target: DeviceProfile, label: str, size_bytes: int) -> Footprint:
     """Add one allocation that lives as long as the run, in a segment of its own."""
     reserved_bytes = size_bytes
     if target.device == "cuda":

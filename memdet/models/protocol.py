@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.exporting import Exporter
 from memdet.models.pretrained.sources import Pretrained
 from memdet.structures import Detections
@@ -60,7 +60,7 @@ class Trainable(nn.Module, ABC):
         """Return modules whose own weights are only ever used in half precision, so that they can be cast together."""
         return []
 
-    def checked_target(self, target: Target) -> Target:
+    def checked_target(self, target: DeviceProfile) -> DeviceProfile:
         """Try the target's kernels on this model's device, and return it with a fallback where one fails."""
         return target
 

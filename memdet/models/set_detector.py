@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from memdet.execution import Execution
 from memdet.models.inputs import box_limits, in_batches, normalised_batch, upload_as, wide
 from memdet.models.protocol import DETECTION_MARGIN, DataProfile, DetectionModel
-from memdet.models.set_prediction import Objects, corners, set_losses, totals
+from memdet.models.set_prediction import Targets, corners, set_losses, totals
 from memdet.models.set_weights import Renaming, store_under_hub_names
 from memdet.models.spec import Spec
 from memdet.structures import Detections, Sample
@@ -87,10 +87,10 @@ class SetDetector(DetectionModel):
     ) -> dict[str, Tensor]:
         pixels = self.pixels([sample.image for sample in samples])
         logits, boxes = execution.static(self._static_outputs, pixels, *self.constants(pixels))
-        return self.criterion(logits, boxes, Objects.of(samples, boxes), normalisers)
+        return self.criterion(logits, boxes, Targets.of(samples, boxes), normalisers)
 
     def criterion(
-        self, logits: Tensor, boxes: Tensor, objects: Objects, normalisers: Sequence[float]
+        self, logits: Tensor, boxes: Tensor, objects: Targets, normalisers: Sequence[float]
     ) -> dict[str, Tensor]:
         return set_losses(logits, boxes, objects, normalisers)
 

@@ -25,7 +25,7 @@ FOCAL_ALPHA, FOCAL_COST_WEIGHT, LEAST_TARGET = 0.25, 2.0, 0.01
 
 
 @dataclass(frozen=True)
-class Objects:
+class Targets:
     """A micro-batch's labels on the model's device, padded to its most crowded image."""
 
     counts: list[int]
@@ -34,7 +34,7 @@ class Objects:
     ignored: Tensor | None  # (B, M, 4) corners, likewise
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], like: Tensor) -> "Objects":
+    def of(cls, samples: Sequence[Sample], like: Tensor) -> "Targets":
         limits, ignored = box_limits([sample.image for sample in samples]), ignored_regions(samples)
         low, high = np.split(padded([sample.boxes.numpy() for sample in samples]) / limits, 2, -1)
         return cls(
@@ -67,7 +67,7 @@ def corners(boxes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def assign(class_costs: Tensor, boxes: Tensor, objects: Objects) -> Assignment:
+def assign(class_costs: Tensor, boxes: Tensor, objects: Targets) -> Assignment:
     """Match queries and objects one to one, given (..., B, Q, K) costs of each class and (..., B, Q, 4) boxes."""
     queries = boxes.shape[-2]
     costs, own, outlines = (each.movedim(-3, 0).flatten(1, -2) for each in (class_costs, boxes, corners(boxes)))
@@ -88,7 +88,7 @@ def assign(class_costs: Tensor, boxes: Tensor, objects: Objects) -> Assignment:
     return Assignment(matched, objects.classes[rows], objects.boxes[rows], counted)
 
 
-def _costs(class_costs: Tensor, boxes: Tensor, outlines: Tensor, objects: Objects) -> Tensor:
+def _costs(class_costs: Tensor, boxes: Tensor, outlines: Tensor, objects: Targets) -> Tensor:
     """Return what it costs to give each object to each of its own image's R predictions, (B, N, R).
 
     Only this table grows with the crowd: it is filled a few objects at a time.
@@ -121,7 +121,7 @@ def box_losses(boxes: Tensor, assignment: Assignment, step_boxes: float) -> dict
     }
 
 
-def set_losses(logits: Tensor, boxes: Tensor, objects: Objects, step_totals: Sequence[float]) -> dict[str, Tensor]:
+def set_losses(logits: Tensor, boxes: Tensor, objects: Targets, step_totals: Sequence[float]) -> dict[str, Tensor]:
     """Score (..., B, Q, K + 1) logits, with "no object" last, and (..., B, Q, 4) boxes."""
     assignment = assign(-logits.detach().softmax(-1), boxes, objects)
     surprise = -logits.log_softmax(-1)
@@ -132,7 +132,7 @@ def set_losses(logits: Tensor, boxes: Tensor, objects: Objects, step_totals: Seq
     return {"loss_ce": of_class.sum() / step_totals[1], **box_losses(boxes, assignment, step_totals[0])}
 
 
-def iou_aware_losses(logits: Tensor, boxes: Tensor, objects: Objects, step_boxes: float) -> dict[str, Tensor]:
+def iou_aware_losses(logits: Tensor, boxes: Tensor, objects: Targets, step_boxes: float) -> dict[str, Tensor]:
     """Score (..., B, Q, K) logits, each of a sigmoid, and (..., B, Q, 4) boxes, with IA-BCE (Cai et al. 2023).
 
     A matched query is taught a score that rises with its box's IoU. All other scores get the focal loss of a negative.

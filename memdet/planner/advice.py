@@ -15,22 +15,22 @@ from memdet.config.selection import Resolved
 from memdet.engine.job import Job
 from memdet.execution import MemorySettings
 from memdet.jobs.preset import PresetJob
+from memdet.log import Collected, notes_to
 from memdet.memory.cards import smallest_card_gb
 from memdet.memory.footprint import Footprint
 from memdet.models.protocol import DataProfile, DetectionModel, Trainable
-from memdet.notes import Collected, notes_to
 from memdet.planner.budget import Budget
 from memdet.planner.costs import Costs
 from memdet.planner.host import RAM_RESERVE_BYTES, Host
 from memdet.planner.plan import RESIDENT
-from memdet.planner.search import Freedom
+from memdet.planner.search import SearchSpace
 from memdet.units import MIB, format_size
 
 SIZE_STEP = 32
 NOTABLE_ENLARGEMENT = 1.15
 
 
-def options(costs: Costs, freedom: Freedom, budget: Budget) -> list[str]:
+def options(costs: Costs, freedom: SearchSpace, budget: Budget) -> list[str]:
     """List changes that fit, for a job that does not. Those that leave the recipe alone come first."""
     job, card, leanest = costs.job, budget.card, costs.footprint(freedom.leanest)
     found = _first_that_fits(_loosenings(costs, freedom), budget)
@@ -82,7 +82,7 @@ def _first_that_fits(changes: Iterable[tuple[str, Footprint]], budget: Budget) -
     return []
 
 
-def _loosenings(costs: Costs, freedom: Freedom) -> Iterator[tuple[str, Footprint]]:
+def _loosenings(costs: Costs, freedom: SearchSpace) -> Iterator[tuple[str, Footprint]]:
     loosenings = {
         "train.micro_batch_size=auto": replace(freedom, micro_batch_size=None),
         "train.checkpointing=auto": replace(freedom, recomputed=None),
@@ -97,14 +97,14 @@ def _loosenings(costs: Costs, freedom: Freedom) -> Iterator[tuple[str, Footprint
     return ((change, costs.footprint(looser.leanest)) for change, looser in loosenings.items())
 
 
-def _eight_bits(costs: Costs, freedom: Freedom) -> Iterator[tuple[str, Footprint]]:
+def _eight_bits(costs: Costs, freedom: SearchSpace) -> Iterator[tuple[str, Footprint]]:
     """They help only where the RAM is too small for the state, since state on the host leaves more room."""
     if freedom.optimizer_state is None and freedom.leanest.optimizer_state == "fp32":
         memory = replace(freedom.leanest, optimizer_state="8bit")
         yield "train.optimizer_state=8bit, which changes the updates slightly", costs.footprint(memory)
 
 
-def _more_ram(costs: Costs, freedom: Freedom) -> Iterator[tuple[str, Footprint]]:
+def _more_ram(costs: Costs, freedom: SearchSpace) -> Iterator[tuple[str, Footprint]]:
     for placement in sorted(freedom.beyond_ram) if freedom.optimizer_state is None else ():
         memory = replace(freedom.leanest, optimizer_state=placement[0], offload_gradients=placement[1])
         ram_bytes = Host(costs.job, costs.model, memory, world_size=costs.world_size).steady_ram_bytes
@@ -113,11 +113,11 @@ def _more_ram(costs: Costs, freedom: Freedom) -> Iterator[tuple[str, Footprint]]
 
 
 def _at_their_leanest(
-    changes: Iterable[tuple[str, Job]], costs: Costs, freedom: Freedom
+    changes: Iterable[tuple[str, Job]], costs: Costs, freedom: SearchSpace
 ) -> Iterator[tuple[str, Footprint]]:
     for change, job in changes:
         other = Costs(job, costs.target, costs.world_size)
-        recomputed = Freedom.of(job, other.model).leanest.recomputed
+        recomputed = SearchSpace.of(job, other.model).leanest.recomputed
         yield change, other.footprint(replace(freedom.leanest, recomputed=recomputed))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from memdet.config.settings import Settings
 from memdet.devices import precision_for
-from memdet.execution import Target
+from memdet.execution import DeviceProfile
 from memdet.memory.cards import Card, find_card
 from memdet.units import format_size
 
@@ -43,9 +43,9 @@ def budget_of_run(settings: Settings, present: Card | None) -> Budget | None:
     return replace(budget, card=present)
 
 
-def target_of_card(settings: Settings, card: Card | None) -> Target:
+def target_of_card(settings: Settings, card: Card | None) -> DeviceProfile:
     """Return the target that a run would have on this card, or with None on the CPU."""
     precision = precision_for(card.precision if card else None, settings.amp, settings.amp_dtype)
     # `auto` is planned as the folded form, to which the Triton kernel may have to hand over.
     attention = "folded" if settings.attention == "auto" else settings.attention
-    return replace(card.target(precision) if card else Target(precision=precision), attention=attention)
+    return replace(card.target(precision) if card else DeviceProfile(precision=precision), attention=attention)

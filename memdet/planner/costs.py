@@ -20,7 +20,7 @@ from memdet.engine.ema import AVERAGE_LABEL, average_bytes
 from memdet.engine.job import Job
 from memdet.engine.optimizer import build_optimizer, host_gradients, host_tensors
 from memdet.engine.step import TrainStep
-from memdet.execution import Execution, MemorySettings, OptimizerState, Target
+from memdet.execution import DeviceProfile, Execution, MemorySettings, OptimizerState
 from memdet.files import cache_folder, write_text
 from memdet.memory.footprint import HOST, Footprint, Recording, replay, with_block, with_side_stream
 from memdet.memory.trace import check_torch
@@ -58,7 +58,7 @@ class _Rig:
 
 
 class Costs:
-    def __init__(self, job: Job, target: Target, world_size: int = 1) -> None:
+    def __init__(self, job: Job, target: DeviceProfile, world_size: int = 1) -> None:
         check_torch()
         from memdet.memory.trace.skipping import build_weightless
 

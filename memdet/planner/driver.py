@@ -10,7 +10,7 @@ from memdet.devices import ROCM_NOTE
 from memdet.engine.graphs import why_no_graphs
 from memdet.engine.job import Job
 from memdet.errors import DoesNotFitError, InputError, MemdetError
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 from memdet.memory.cards import installed_card
 from memdet.memory.trace import release_cached_memory
 from memdet.models.protocol import Trainable
@@ -19,7 +19,7 @@ from memdet.planner.budget import Budget, budget_of_run, target_of_card
 from memdet.planner.costs import Costs
 from memdet.planner.host import Host, ram_for_state_bytes
 from memdet.planner.plan import Plan, cheapest_plan
-from memdet.planner.search import Freedom
+from memdet.planner.search import SearchSpace
 from memdet.units import format_size
 
 CPU_PIXELS_PER_PASS, CPU_IMAGES_PER_PASS = 2**20, 8
@@ -31,7 +31,7 @@ class PlanningError(MemdetError):
     """The step could not be traced. This says nothing of whether it fits."""
 
 
-def make_plan(job: Job, target: Target, budget: Budget, world_size: int = 1, recovers: bool = False) -> Plan:
+def make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int = 1, recovers: bool = False) -> Plan:
     """Find the cheapest settings that fit, keeping those that the user gave, or else the changes that would fit.
 
     A run that `recovers` can give up the user's micro-batch and checkpointing as it goes. Its plan has options only
@@ -39,7 +39,7 @@ def make_plan(job: Job, target: Target, budget: Budget, world_size: int = 1, rec
     """
     try:
         costs = Costs(job, target, world_size)
-        freedom = Freedom.of(job, costs.model, world_size, ram_for_state_bytes())
+        freedom = SearchSpace.of(job, costs.model, world_size, ram_for_state_bytes())
         plan = cheapest_plan(costs, freedom, budget)
         if recovers and not plan.fits:
             fallback = cheapest_plan(costs, freedom.released, budget)
@@ -74,10 +74,10 @@ class Fit:
 
 
 def fit(
-    job: Job, model: Trainable, target: Target, folder: Path | None, world_size: int = 1, training: bool = True
+    job: Job, model: Trainable, target: DeviceProfile, folder: Path | None, world_size: int = 1, training: bool = True
 ) -> Fit:
     """Settle every `auto` of a run, and check it against this machine. `folder` exists, or this rank writes nothing."""
-    settings, freedom = job.settings, Freedom.of(job, model, world_size, ram_for_state_bytes())
+    settings, freedom = job.settings, SearchSpace.of(job, model, world_size, ram_for_state_bytes())
     release_cached_memory()
     present = installed_card(model.device.index) if target.device == "cuda" else None
     limits = [settings.memory_limit_bytes, present.usable_bytes if present else None]
@@ -111,7 +111,7 @@ def fit(
     return Fit(memory, limit_bytes, plan.average_on_device if plan else settings.ema_device != "cpu", plan)
 
 
-def _uses_graphs(job: Job, model: Trainable, target: Target, memory: MemorySettings, plan: Plan | None) -> bool:
+def _uses_graphs(job: Job, model: Trainable, target: DeviceProfile, memory: MemorySettings, plan: Plan | None) -> bool:
     """Without a plan, only `True` takes graphs. Where it cannot have them, say why."""
     if target.device != "cuda":  # even if it has borrowed a card's plan
         reason: str | None = "they need a card"
@@ -126,7 +126,7 @@ def _uses_graphs(job: Job, model: Trainable, target: Target, memory: MemorySetti
     return reason is None
 
 
-def _unplanned(job: Job, freedom: Freedom, resident_bytes: int, budget: Budget | None) -> MemorySettings:
+def _unplanned(job: Job, freedom: SearchSpace, resident_bytes: int, budget: Budget | None) -> MemorySettings:
     """Batch small images only, and leave the rest to recovery, which cannot change the optimizer's state."""
     size = job.settings.image_size
     images = min(max(CPU_PIXELS_PER_PASS // size**2, 1), CPU_IMAGES_PER_PASS, freedom.images) if size else 1

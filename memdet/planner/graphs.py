@@ -6,7 +6,7 @@ from memdet.engine.graphs import why_no_graphs
 from memdet.execution import MemorySettings
 from memdet.memory.footprint import Footprint
 from memdet.planner.costs import Costs
-from memdet.planner.search import Freedom
+from memdet.planner.search import SearchSpace
 from memdet.units import format_size
 
 # What PyTorch takes to launch an operator from Python, and what an RTX 4090 sustains on a large ViT in half precision.
@@ -20,7 +20,7 @@ def waits_for_the_host(footprint: Footprint) -> bool:
 
 
 def with_graphs(
-    costs: Costs, freedom: Freedom, memory: MemorySettings, budget_bytes: int
+    costs: Costs, freedom: SearchSpace, memory: MemorySettings, budget_bytes: int
 ) -> tuple[MemorySettings, str | None]:
     """Return the settings with graphs, or else as they are, with the reason."""
     wanted = costs.job.settings.cuda_graphs

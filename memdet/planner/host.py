@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from memdet.data.workers import WORKER_BYTES, choose_workers
+from memdet.data.loading.workers import WORKER_BYTES, choose_workers
 from memdet.engine.ema import AVERAGE_LABEL, average_bytes
 from memdet.engine.job import Job
 from memdet.engine.offload import pinnable_bytes

@@ -13,7 +13,7 @@ from memdet.engine.job import Job
 from memdet.engine.optimizer import build_optimizer, resident_tensors
 from memdet.engine.step import TrainStep
 from memdet.errors import MemdetError
-from memdet.execution import Execution, MemorySettings, Target
+from memdet.execution import DeviceProfile, Execution, MemorySettings
 from memdet.memory.footprint import schedule
 from memdet.memory.limit import MemoryMeter
 from memdet.memory.trace import release_cached_memory
@@ -26,14 +26,14 @@ TIMED_STEPS = 2
 
 @dataclass(frozen=True)
 class Measured:
-    target: Target  # with the kernels that passed their self-check
+    target: DeviceProfile  # with the kernels that passed their self-check
     peak_allocated_bytes: int
     peak_reserved_bytes: int  # on the CPU, the same
     seconds_per_image: float  # of worst passes and an update
 
 
 def measure(
-    job: Job, target: Target, memory: MemorySettings, limit_bytes: int, device: torch.device, images: int = 0
+    job: Job, target: DeviceProfile, memory: MemorySettings, limit_bytes: int, device: torch.device, images: int = 0
 ) -> Measured:
     """Run the passes and the evaluation that a plan replays, from random weights, with no recovery under the limit.
 

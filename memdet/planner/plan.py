@@ -8,7 +8,7 @@ from memdet.planner.budget import Budget
 from memdet.planner.costs import Costs
 from memdet.planner.graphs import with_graphs
 from memdet.planner.host import PCIE_BYTES_PER_SECOND, Host
-from memdet.planner.search import Freedom, choose
+from memdet.planner.search import SearchSpace, choose
 from memdet.units import format_size
 
 RESIDENT = ("weights", "gradients", "optimizer")  # the lines of a breakdown that no input size changes
@@ -86,7 +86,7 @@ class Plan:
         return "\n  ".join([f"{heading} Each of these fits:", *self.options])
 
 
-def cheapest_plan(costs: Costs, freedom: Freedom, budget: Budget) -> Plan:
+def cheapest_plan(costs: Costs, freedom: SearchSpace, budget: Budget) -> Plan:
     job, parts, world_size = costs.job, len(freedom.parts), costs.world_size
     memory = choose(costs.footprint, freedom, budget.size_bytes) or freedom.leanest
     # What is left over goes first to the average, which on the host costs a copy of the weights a step, then to graphs.

@@ -19,7 +19,7 @@ GUIDED_GUESSES = 4  # after these the search halves its range, so that a poor gu
 
 
 @dataclass(frozen=True)
-class Freedom:
+class SearchSpace:
     """What may be chosen. A setting that is not None was set by the user, and is kept."""
 
     parts: Sequence[str]
@@ -31,7 +31,7 @@ class Freedom:
     beyond_ram: frozenset[Placement] = frozenset()  # what `auto` passes over
 
     @classmethod
-    def of(cls, job: Job, model: Trainable, world_size: int = 1, ram_bytes: int | None = None) -> "Freedom":
+    def of(cls, job: Job, model: Trainable, world_size: int = 1, ram_bytes: int | None = None) -> "SearchSpace":
         """`ram_bytes` is what the host can spare for the run's state; None stands for enough."""
         settings, parts = job.settings, model.recomputable()
         images, wanted = -(-settings.total_batch_size // world_size), settings.checkpointing
@@ -63,7 +63,7 @@ class Freedom:
         return MemorySettings(self.micro_batch_size or 1, recomputed, *self.placements[-1])
 
     @property
-    def released(self) -> "Freedom":
+    def released(self) -> "SearchSpace":
         """Free the settings that recovery may change during a run."""
         return replace(self, micro_batch_size=None, recomputed=None)
 
@@ -77,7 +77,7 @@ class Freedom:
 
 
 def choose(
-    footprint: Callable[[MemorySettings, bool], Footprint], freedom: Freedom, budget_bytes: int
+    footprint: Callable[[MemorySettings, bool], Footprint], freedom: SearchSpace, budget_bytes: int
 ) -> MemorySettings | None:
     """Prefer the first placement, then the fewest recomputed parts, then the largest micro-batch.
 
@@ -92,7 +92,9 @@ def choose(
     return memory
 
 
-def _search(trace: Callable[[MemorySettings], Footprint], freedom: Freedom, budget_bytes: int) -> MemorySettings | None:
+def _search(
+    trace: Callable[[MemorySettings], Footprint], freedom: SearchSpace, budget_bytes: int
+) -> MemorySettings | None:
     """Costs from earlier traces guide each guess, and a full trace decides it."""
 
     def excess_bytes(memory: MemorySettings) -> int:

@@ -5,11 +5,11 @@ from typing import Any, cast
 
 from memdet.config.selection import Selection, resolve
 from memdet.config.tiers import Tuned
-from memdet.execution import MemorySettings, OptimizerState, Target
+from memdet.execution import DeviceProfile, MemorySettings, OptimizerState
 from memdet.jobs.preset import PresetJob
 from memdet.planner.costs import Costs
 from memdet.planner.host import Host
-from memdet.planner.search import Freedom, choose
+from memdet.planner.search import SearchSpace, choose
 from memdet.units import GIB
 
 
@@ -18,14 +18,14 @@ def preset_job(name: str, objects: int | None = None, overrides: Mapping[str, An
 
 
 def preset_costs(
-    name: str, target: Target, objects: int | None = None, overrides: Mapping[str, Any] | None = None
+    name: str, target: DeviceProfile, objects: int | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Costs:
     return Costs(preset_job(name, objects, overrides), target)
 
 
 def tune(costs: Costs, budget_bytes: int) -> Tuned | None:
     """Return None if nothing fits. The host is taken to have enough RAM."""
-    freedom = Freedom.of(costs.job, costs.model)
+    freedom = SearchSpace.of(costs.job, costs.model)
     if not (memory := choose(costs.footprint, freedom, budget_bytes)):
         return None
     footprint, host = costs.footprint(memory), Host(costs.job, costs.model, memory)

@@ -15,7 +15,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
-from memdet.data.drawing import font_for
+from memdet.data.annotations.drawing import font_for
 
 PALETTE = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#db2777", "#a16207", "#65a30d", "#64748b", "#dc2626")
 INK, MUTED, GRID = "#111827", "#6b7280", "#e5e7eb"

@@ -90,7 +90,11 @@ def _read_if_there(path: Path) -> str:
 @lru_cache(maxsize=1)
 def _description(folder: Path, text: str) -> RunDescription:
     """Parse it again only when its text has changed."""
-    return RunDescription.read(folder, foreign=True) if text else RunDescription(family="", arguments={}, classes=[])
+    return (
+        RunDescription.read(folder, allow_detectron2=True)
+        if text
+        else RunDescription(family="", arguments={}, classes=[])
+    )
 
 
 def _facts(run: RunDescription, plan: dict[str, Any], history: History, classes: Sequence[str]) -> list[str]:

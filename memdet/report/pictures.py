@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from memdet.data.drawing import caption, draw_objects, free_place
-from memdet.data.images import read_record_image
-from memdet.data.masks import segmentation_to_crop
-from memdet.data.tiles import ORDINARY_SIDE, SMALL_PERCENTILE, TOO_SMALL, WANTED, Window
-from memdet.inference.analysis import EXAMPLE_IMAGES, WORST_IMAGES, find_mistakes
+from memdet.data.annotations.drawing import caption, draw_objects, free_place
+from memdet.data.annotations.masks import segmentation_to_crop
+from memdet.data.images.reading import read_record_image
+from memdet.data.loading.tiles import ORDINARY_SIDE, SMALL_PERCENTILE, TOO_SMALL, WANTED, Window
+from memdet.evaluation.analysis import EXAMPLE_IMAGES, WORST_IMAGES, find_mistakes
+from memdet.evaluation.scoring import GroundTruth, Record
 from memdet.inference.prediction import Prediction
-from memdet.inference.scoring import Record, Truth
 from memdet.report.files import save_picture
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE, SAMPLE_FILE
 from memdet.runs.summary import Summary
@@ -66,13 +66,15 @@ def write_example(folder: Path, records: Sequence[Record]) -> None:
 
 
 def _comparison(classes: Sequence[str], record: Record, prediction: Prediction) -> Image.Image:
-    truth, size = Truth.of(record), (record["height"], record["width"])
+    truth, size = GroundTruth.of(record), (record["height"], record["width"])
     mistakes = find_mistakes(truth, prediction)
     wrong_boxes = np.concatenate([truth.boxes[mistakes.missed], prediction.boxes[mistakes.false]])
     x0, y0, x1, y1 = window = _telling_window(size, truth.boxes, wrong_boxes)
     image, scale = _fitted(read_record_image(record)[y0:y1, x0:x1], PANEL_LIMITS)
 
-    def panel(objects: Truth | Prediction, labels: list[str], masks: Iterable, wrong: NDArray[np.bool_]) -> Image.Image:
+    def panel(
+        objects: GroundTruth | Prediction, labels: list[str], masks: Iterable, wrong: NDArray[np.bool_]
+    ) -> Image.Image:
         shown = ((objects.boxes[:, :2] < window[2:]) & (objects.boxes[:, 2:] > window[:2])).min(1)
         crops = (segmentation_to_crop(mask, *size) for mask in compress(masks, shown))
         moved = _scaled((crop and MaskCrop(crop.left - x0, crop.top - y0, crop.pixels) for crop in crops), scale)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from memdet.evaluation.analysis import summarise
+from memdet.evaluation.scoring import Evaluation, Record
 from memdet.files import write_text
-from memdet.inference.analysis import summarise
 from memdet.inference.prediction import Prediction
-from memdet.inference.scoring import Evaluation, Record
 from memdet.report.files import ReportFolder
 from memdet.report.history import History
 from memdet.report.page import render_page, write_curves

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from memdet.errors import MemdetError
+from memdet.evaluation.scoring import Record
 from memdet.files import cause_of, write_text
 from memdet.inference.prediction import Prediction
-from memdet.inference.scoring import Record
 from memdet.report.files import PICTURE_FILE, ReportFolder
 from memdet.report.history import History
 from memdet.report.page import fill_page, headlines_of, write_curves

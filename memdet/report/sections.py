@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from memdet.data.drawing import class_color
+from memdet.data.annotations.drawing import class_color
 from memdet.report.charts import INK, PALETTE, Chart, Line, data_uri
 from memdet.runs.summary import Summary
 

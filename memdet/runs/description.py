@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from memdet import __version__
-from memdet.data.levels import PixelRule
+from memdet.data.images.levels import PixelRule
 from memdet.data.options import DEFAULTS
 from memdet.errors import InputError
 from memdet.files import write_text
@@ -16,7 +16,7 @@ from memdet.runs.layout import CONFIG_FILE, FORMAT_VERSION, unwritable
 from memdet.runs.migrate import add_later_keys
 
 CONFIG_SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
-FOREIGN_FAMILY = "detectron2"
+DETECTRON2_FAMILY = "detectron2"
 GROUPS = (dict, list, tuple)
 MOST_VALUES, MOST_LEVELS = 1_000_000, 32  # far above those of any real run
 
@@ -38,8 +38,8 @@ class RunDescription:
     config: dict[str, Any] = field(default_factory=dict)  # its sections stand at the top level of the file
 
     @classmethod
-    def read(cls, folder: Path, foreign: bool = False) -> "RunDescription":
-        """With `foreign`, also read that of a run whose model cannot be rebuilt from it."""
+    def read(cls, folder: Path, allow_detectron2: bool = False) -> "RunDescription":
+        """With `allow_detectron2`, also read that of a run whose model cannot be rebuilt from it."""
         path = folder / CONFIG_FILE
         if not path.is_file():
             inner = sorted(found.parent for found in folder.glob(f"*/{CONFIG_FILE}"))
@@ -49,15 +49,17 @@ class RunDescription:
             stored = yaml.safe_load(path.read_bytes())
         except (OSError, yaml.YAMLError, RecursionError, ValueError) as error:
             raise InputError(f"{path} is damaged, or is not plain data: {' '.join(str(error).split())}") from error
-        _check(path, stored, foreign)
+        _check(path, stored, allow_detectron2)
         _require_bounded(path, stored)
         known: dict[str, Any] = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         known["config"] = recorded_sections(stored)
         description = cls(**known)
-        add_later_keys(description.config, description.format_version, foreign=description.family == FOREIGN_FAMILY)
+        add_later_keys(
+            description.config, description.format_version, is_detectron2=description.family == DETECTRON2_FAMILY
+        )
         if dataset := description.setting("dataloader", "dataset"):
             # Release 0.1.0 had fewer keys, and its own rules for pixels, splits and classes.
-            rules = () if description.family == FOREIGN_FAMILY else ("levels", "splits", "class_list")
+            rules = () if description.family == DETECTRON2_FAMILY else ("levels", "splits", "class_list")
             older = asdict(DEFAULTS) | dict.fromkeys(rules, "legacy")
             dataset |= {key: value for key, value in older.items() if key not in dataset}
         description.setting("train").setdefault("tile_size", None)
@@ -90,7 +92,7 @@ def recorded_sections(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _plain(config[name]) for name in CONFIG_SECTIONS if name in config}
 
 
-def _check(path: Path, stored: Any, foreign: bool) -> None:
+def _check(path: Path, stored: Any, allow_detectron2: bool) -> None:
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path} has no format_version, so `memdet train` did not write it, or it is damaged.")
@@ -98,7 +100,7 @@ def _check(path: Path, stored: Any, foreign: bool) -> None:
         raise InputError(
             f"{path} has format {version}, and memdet {__version__} reads up to {FORMAT_VERSION}. Upgrade memdet."
         )
-    if stored.get("family") == FOREIGN_FAMILY and not foreign:
+    if stored.get("family") == DETECTRON2_FAMILY and not allow_detectron2:
         raise InputError(
             f"{path.parent} was trained from a detectron2 config, and only that config's code can rebuild its model. "
             f"If you trust it: memdet train --config-file FILE --eval-only --weights {path.parent}"
@@ -109,7 +111,7 @@ def _check(path: Path, stored: Any, foreign: bool) -> None:
     sizes = {key: stored.get(key) for key in ("image_side", "longest_object")}
     sizes["tile_size"] = stored["train"].get("tile_size") if isinstance(stored.get("train"), dict) else None
     for key, size in sizes.items():
-        if size is not None and stored["family"] != FOREIGN_FAMILY and (type(size) is not int or size < 1):
+        if size is not None and stored["family"] != DETECTRON2_FAMILY and (type(size) is not int or size < 1):
             raise InputError(f"{path} is damaged: '{key}' is not a number of pixels.")
     if not all(isinstance(name, str) for name in stored["classes"]):
         raise InputError(f"{path}: every name in 'classes' must be text. Put quotes around numbers.")

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from memdet.errors import InputError
 from memdet.files import remove_partial_files
 from memdet.runs import layout
-from memdet.runs.layout import CONFIG_FILE, LOCK_FILE, LOG_FILE, has_foreign_config, holds_run
+from memdet.runs.layout import CONFIG_FILE, LOCK_FILE, LOG_FILE, has_detectron2_config, holds_run
 
 RUNS = Path("output")
 LOG_LINE = re.compile(rb"(?m)^\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\] ")
@@ -42,7 +42,7 @@ def claim_folder(output_dir: str | None, name: str, resume: bool) -> Iterator[Pa
                     break
         else:
             folder = stack.enter_context(locked(named_folder(output_dir, name)))
-        if has_foreign_config(folder):
+        if has_detectron2_config(folder):
             raise InputError(f"{folder} has a {CONFIG_FILE} that is damaged or is not memdet's. Set train.output_dir.")
         if holds_run(folder) and not resume:
             raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or set train.output_dir.")

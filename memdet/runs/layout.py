@@ -36,7 +36,7 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).exists() for name in WEIGHTS_FILES.values())
 
 
-def has_foreign_config(folder: Path) -> bool:
+def has_detectron2_config(folder: Path) -> bool:
     """Say whether the folder has a config.yaml that memdet did not write, as detectron2's trainer leaves one."""
     path = folder / CONFIG_FILE
     return path.is_file() and not re.search(rb"(?m)^\W*format_version:", path.read_bytes())
@@ -44,7 +44,7 @@ def has_foreign_config(folder: Path) -> bool:
 
 def holds_run(folder: Path) -> bool:
     """A start that failed before its first step has left nothing worth keeping."""
-    if checkpoints_in(folder) or has_weights(folder) or has_foreign_config(folder):
+    if checkpoints_in(folder) or has_weights(folder) or has_detectron2_config(folder):
         return True
     metrics = folder / METRICS_FILE
     return (folder / CONFIG_FILE).is_file() and metrics.is_file() and b'"lr"' in metrics.read_bytes()

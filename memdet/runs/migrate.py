@@ -13,15 +13,15 @@ FORMAT_1_VALUES: dict[str, Any] = {
 }
 
 
-def add_later_keys(config: dict[str, Any], format_version: int, foreign: bool = False) -> None:
+def add_later_keys(config: dict[str, Any], format_version: int, is_detectron2: bool = False) -> None:
     """Give a stored config, in place, the keys that its format did not have.
 
-    In a `foreign` config, which is detectron2's or an ONNX file's, only the way of reading the dataset is memdet's.
+    In detectron2's config, or an ONNX file's, only the way of reading the dataset is memdet's.
     """
     if format_version > 1:
         return
     for key, value in FORMAT_1_VALUES.items():
-        if key.startswith("dataloader.dataset.") or not foreign:
+        if key.startswith("dataloader.dataset.") or not is_detectron2:
             group, name = _locate(config, key)
             group.setdefault(name, value)
     _keep_flips(config)

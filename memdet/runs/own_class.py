@@ -7,7 +7,7 @@ from typing import Any
 
 from memdet.errors import InputError
 from memdet.models.protocol import DetectionModel
-from memdet.runs.description import FOREIGN_FAMILY, RunDescription
+from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
 
 CALL_KEY = "_target_"
 
@@ -34,7 +34,7 @@ def own_class_name(run: RunDescription) -> str | None:
     if "num_classes" not in called:  # training gives every model that, so this is no record of a training
         return None
     target = called.get(CALL_KEY)
-    if run.family == FOREIGN_FAMILY or target is None or str(target).startswith("memdet."):
+    if run.family == DETECTRON2_FAMILY or target is None or str(target).startswith("memdet."):
         return None
     return _as_in_the_script(str(target))
 

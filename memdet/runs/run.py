@@ -16,7 +16,7 @@ from memdet.errors import ConfigError, InputError, MemdetError, WeightsError
 from memdet.files import replacing
 from memdet.models import model_class
 from memdet.models.protocol import DetectionModel
-from memdet.runs.description import FOREIGN_FAMILY, RunDescription, recorded_sections
+from memdet.runs.description import DETECTRON2_FAMILY, RunDescription, recorded_sections
 from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES
 from memdet.runs.own_class import find_own_class, how_to_open, is_built_in, name_of, own_arguments, remember
 
@@ -43,7 +43,7 @@ def describe_run(
             how_to_open(name, folder),
         )
     RunDescription(
-        family=own.family if own else FOREIGN_FAMILY,
+        family=own.family if own else DETECTRON2_FAMILY,
         arguments=own.arguments if own else {},
         classes=list(classes),
         trained_on=next(model.parameters()).device.type,

@@ -7,14 +7,14 @@ import subprocess
 from pathlib import Path
 
 from memdet.runs.folder import RUNS
-from memdet.runs.layout import PROGRESS_FILE, WEIGHTS_FILES, checkpoints_in, has_foreign_config, holds_run
+from memdet.runs.layout import PROGRESS_FILE, WEIGHTS_FILES, checkpoints_in, has_detectron2_config, holds_run
 
 MOST_LISTED = 10
 
 
 def stopped_runs() -> list[Path]:
     """Return the runs under output/ that did not reach their end, the latest first."""
-    runs = [folder for folder in RUNS.glob("*/") if holds_run(folder) and not has_foreign_config(folder)]
+    runs = [folder for folder in RUNS.glob("*/") if holds_run(folder) and not has_detectron2_config(folder)]
     stopped = [folder for folder in runs if not _is_finished(folder)]
     return sorted(stopped, key=lambda folder: folder.stat().st_mtime, reverse=True)
 

@@ -8,7 +8,7 @@ from memdet.errors import WeightsError
 from memdet.models.pretrained.checkpoint_files import read_tensors
 from memdet.models.pretrained.sources import KEYWORDS, Pretrained
 from memdet.runs.description import RunDescription
-from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES, has_foreign_config
+from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES, has_detectron2_config
 from memdet.runs.own_class import is_built_in, own_class_name
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def run_of(location: str) -> RunDescription | None:
     path = Path(os.path.expanduser(weights_file(location)))
     if location in KEYWORDS or not (os.path.isfile(path) and path.with_name(CONFIG_FILE).is_file()):
         return None
-    return None if has_foreign_config(path.parent) else RunDescription.read(path.parent, foreign=True)
+    return None if has_detectron2_config(path.parent) else RunDescription.read(path.parent, allow_detectron2=True)
 
 
 def with_run(location: str, kind: type | None = None, fine_tuning: bool = False) -> str | Pretrained:

@@ -4,9 +4,9 @@ import pytest
 import tiny
 import torch
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 
-CARD = Target("cuda", (8, 6), precision="bf16")
+CARD = DeviceProfile("cuda", (8, 6), precision="bf16")
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from PIL import Image
 
 import memdet
 from memdet.cli import main
-from memdet.data.demo import write_scenes
-from memdet.data.drawing import class_color
+from memdet.data.annotations.drawing import class_color
+from memdet.data.datasets.demo import write_scenes
 
 
 def check(capsys, *arguments):

@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from memdet import load_dataset, read_image
-from memdet.data.masks import segmentation_to_crop
+from memdet.data.annotations.masks import segmentation_to_crop
 from memdet.data.prepare import prepare_data, small_object_warning
 from memdet.errors import ConfigError, DataError
 

@@ -10,8 +10,8 @@ from pycocotools import mask as coco_mask
 from scipy.ndimage import binary_dilation
 from torch.nn.functional import interpolate
 
+from memdet.data.augmentation.views import View, render
 from memdet.data.transforms import ScaleJitter, ShortSideJitter
-from memdet.data.views import View, render
 from memdet.errors import ConfigError
 from memdet.inference.prediction import to_original_pixels
 from memdet.structures import Detections

@@ -11,7 +11,7 @@ import memdet
 from memdet import execution
 from memdet.engine.recovery import Recovery
 from memdet.engine.step import TrainStep
-from memdet.execution import Execution, KernelError, MemorySettings, Target
+from memdet.execution import DeviceProfile, Execution, KernelError, MemorySettings
 from memdet.memory.limit import MemoryMeter
 from memdet.models import FAMILIES
 
@@ -38,7 +38,7 @@ def test_compiled_blocks_give_the_same_gradients_for_any_shape(kind, graphs):
     for size in ((64, 96), (96, 64)):
         samples = [tiny.sample(3, *size, seed=seed) for seed in range(2)]
         gradients = []
-        for target in (Target(), Target(compiled=True)):
+        for target in (DeviceProfile(), DeviceProfile(compiled=True)):
             losses = model.losses(samples, model.normalisers(samples), Execution(target, frozenset({"block0"})))
             gradients.append(torch.autograd.grad(sum(losses.values()), model.parameters(), materialize_grads=True))
         torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-12)
@@ -73,14 +73,14 @@ def test_a_block_that_fails_to_compile_in_mid_run_changes_no_gradient(stage, gra
     backend = aot_autograd(**{"fw_compiler": nop, "bw_compiler": nop, stage: compiler})
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, dynamic=False))
     model = tiny.model("yolos").double()
-    recovery = recovery_for(model, Target(compiled=True))
+    recovery = recovery_for(model, DeviceProfile(compiled=True))
     gradients_from(recovery, [tiny.sample(3, 32, 48)])
     assert recovery.train_step.target.compiled
 
     broken.append(True)
     samples = [tiny.sample(3, 48, 64)]
     torch.testing.assert_close(
-        gradients_from(recovery, samples), gradients_from(recovery_for(model, Target()), samples)
+        gradients_from(recovery, samples), gradients_from(recovery_for(model, DeviceProfile()), samples)
     )
     assert not recovery.train_step.target.compiled and caplog.text.count("torch.compile failed") == 1
 
@@ -97,10 +97,10 @@ def test_a_step_is_redone_folded_if_triton_fails_and_smaller_if_memory_does(kern
     monkeypatch.setattr("memdet.models.vitdet.triton_attention._launch", launch)
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # no kernel fills the results
     model, samples = tiny.model(), [tiny.sample(3, seed=seed) for seed in range(2)]
-    recovery = recovery_for(model, Target(attention="triton"))
+    recovery = recovery_for(model, DeviceProfile(attention="triton"))
     found = gradients_from(recovery, samples)
     if isinstance(error, KernelError):
-        torch.testing.assert_close(found, gradients_from(recovery_for(model, Target()), samples))
+        torch.testing.assert_close(found, gradients_from(recovery_for(model, DeviceProfile()), samples))
         assert "folded form: ptxas failed" in caplog.text and recovery.memory.micro_batch_size == 2
     else:
         assert (recovery.train_step.target.attention, recovery.memory.micro_batch_size) == ("triton", 1)
@@ -110,7 +110,7 @@ def test_an_error_that_is_not_the_compilers_still_ends_the_step(monkeypatch):
     model = tiny.model("yolos")
     monkeypatch.setattr(model, "losses", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        gradients_from(recovery_for(model, Target(compiled=True)), [tiny.sample(3)])
+        gradients_from(recovery_for(model, DeviceProfile(compiled=True)), [tiny.sample(3)])
 
 
 def recovery_for(model, target):

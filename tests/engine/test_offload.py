@@ -15,7 +15,7 @@ from memdet.engine import offload
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 
 SAMPLES = [tiny.sample(objects, seed=seed) for seed, objects in enumerate((0, 1, 5))]
 MOMENTS = {"train.optimizer_state": "host", "train.offload_gradients": False}
@@ -39,7 +39,7 @@ def steps_of(model, state, gradients=False, precision="fp32", **optimizer):
     config = load_preset("vitdet_b").optimizer
     config.update(lr=1e-2, **optimizer)
     built = build_optimizer(config, model, state, offload_gradients=gradients)
-    return TrainStep.of(model, built, Target(precision=precision), 0.5)
+    return TrainStep.of(model, built, DeviceProfile(precision=precision), 0.5)
 
 
 def take_step(train_step, samples, micro_batch=1):

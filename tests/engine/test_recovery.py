@@ -15,7 +15,7 @@ from memdet.engine.optimizer import build_optimizer, resident_tensors
 from memdet.engine.recovery import Recovery
 from memdet.engine.step import TrainStep
 from memdet.errors import DoesNotFitError
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 from memdet.memory.limit import MemoryMeter, is_out_of_memory
 from memdet.models import FAMILIES
 
@@ -26,7 +26,7 @@ def recovery_of(kind, memory, limit_bytes=2**40):
     model = tiny.model(kind).double()
     optimizer = build_optimizer(load_preset("vitdet_b").optimizer, model)
     meter = MemoryMeter(model.device, limit_bytes, partial(resident_tensors, model, optimizer))
-    return Recovery(TrainStep.of(model, optimizer, Target()), memory, meter)
+    return Recovery(TrainStep.of(model, optimizer, DeviceProfile()), memory, meter)
 
 
 def step(recovery):

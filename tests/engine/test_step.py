@@ -8,14 +8,14 @@ from memdet.config import load_preset
 from memdet.engine.capture import Watcher
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
-from memdet.execution import Execution, MemorySettings, Target
+from memdet.execution import DeviceProfile, Execution, MemorySettings
 
 SAMPLES = [tiny.sample(objects, seed=seed) for seed, objects in enumerate((0, 1, 5, 50))]
 
 
 def learner_of(model, target=None, clip=None, state="fp32"):
     return TrainStep.of(
-        model, build_optimizer(load_preset("vitdet_b").optimizer, model, state), target or Target(), clip
+        model, build_optimizer(load_preset("vitdet_b").optimizer, model, state), target or DeviceProfile(), clip
     )
 
 
@@ -101,7 +101,7 @@ def test_recomputation_keeps_less_for_backward(kind):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_gives_nearly_the_same_gradient(kind, precision):
     _, expected = gradients(learner_of(tiny.model(kind)), SAMPLES[1:3], 2)
-    train_step = learner_of(tiny.model(kind), Target(precision=precision))
+    train_step = learner_of(tiny.model(kind), DeviceProfile(precision=precision))
     if precision == "fp16":
         train_step.scaler.load_state_dict(train_step.scaler.state_dict() | {"scale": 128.0})
 

@@ -7,7 +7,7 @@ import torch
 from run_checks import metrics, weights
 
 import memdet
-from memdet.data.demo import write_scenes
+from memdet.data.datasets.demo import write_scenes
 from memdet.jobs.preset import PresetJob
 from memdet.runs.checkpoints import Progress
 from memdet.runs.summary import ON_TRAINING_IMAGES, read_summaries

@@ -3,10 +3,10 @@ import tiny
 import torch
 
 from memdet.engine.working_weights import slots_of, working_weights
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 
 SAMPLES = [tiny.sample(objects, seed=objects) for objects in (2, 5)]
-HALF = Execution(Target(precision="bf16"))
+HALF = Execution(DeviceProfile(precision="bf16"))
 
 
 def with_gradients(model):

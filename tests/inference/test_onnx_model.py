@@ -111,11 +111,16 @@ def test_other_weights_than_a_loaded_detectors_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("gone", "no such file"), ("cut", "not copied whole"), ("foreign", "not written by"), ("bare", "metadata is")],
+    [
+        ("gone", "no such file"),
+        ("cut", "not copied whole"),
+        ("is_detectron2", "not written by"),
+        ("bare", "metadata is"),
+    ],
 )
 def test_a_file_that_cannot_be_run_is_one_message(tmp_path, capsys, fault, message):
     model = onnx.load(released("yolos", tmp_path))
-    model.ClearField("producer_name" if fault == "foreign" else "metadata_props")
+    model.ClearField("producer_name" if fault == "is_detectron2" else "metadata_props")
     if fault != "gone":
         (tmp_path / "a.onnx").write_bytes(model.SerializeToString()[: 5000 if fault == "cut" else None])
     assert main(["predict", str(tmp_path / "a.onnx"), str(photo(tmp_path / "a.png"))]) == 2

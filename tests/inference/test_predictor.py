@@ -9,7 +9,7 @@ from saved_runs import CLASSES, photo, record
 
 import memdet
 from memdet.errors import InputError, MemdetError
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.inference.predictor import WINDOW_BATCHES, Predictor, predict_records
 
 SIZES = [(150, 200), (200, 150), (75, 100), (150, 200), (90, 200), (200, 150)]
@@ -99,7 +99,7 @@ def test_a_camera_that_reuses_its_buffer_gives_each_frame_its_own_result():
 
 @pytest.mark.parametrize(("device", "side", "expected"), [("cpu", 96, 1), ("cuda", 640, 10), ("cuda", 1024, 4)])
 def test_the_default_batch_follows_the_device_and_the_input_size(device, side, expected):
-    assert Predictor(tiny.model(image_size=side), Execution(Target(device))).default_batch_size == expected
+    assert Predictor(tiny.model(image_size=side), Execution(DeviceProfile(device))).default_batch_size == expected
 
 
 def test_a_batch_of_no_images_is_refused():
@@ -138,9 +138,9 @@ def test_nan_in_half_precision_is_said_once_and_gives_the_fp32_result(kind, laye
 def test_the_retry_in_fp32_leaves_the_triton_kernel(monkeypatch):
     model = poisoned(*LAYERS[0], only_in_half=True)
     monkeypatch.setattr(model, "checked_target", lambda target: target)  # as on a card, where it would pass
-    predictor = Predictor(model, Execution(Target(precision="bf16", attention="triton")))
+    predictor = Predictor(model, Execution(DeviceProfile(precision="bf16", attention="triton")))
     list(predictor.run(sources(SIZES[:1])))
-    assert predictor.execution.target == Target(precision="fp32", attention="folded")
+    assert predictor.execution.target == DeviceProfile(precision="fp32", attention="folded")
 
 
 @pytest.mark.parametrize(("kind", "layer"), LAYERS[:2])

@@ -16,14 +16,14 @@ from scipy import ndimage
 
 import memdet
 from memdet.cli import main
-from memdet.data.tiles import Tiling
+from memdet.data.loading.tiles import Tiling
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, InputError
-from memdet.inference import scoring
-from memdet.inference.analysis import find_mistakes
+from memdet.evaluation import scoring
+from memdet.evaluation.analysis import find_mistakes
+from memdet.evaluation.scoring import GroundTruth
 from memdet.inference.prediction import Prediction, resize_for_model
-from memdet.inference.scoring import Truth
-from memdet.inference.tiles import Place, Sighting, merge, places_in
+from memdet.inference.tiles import Place, TileDetections, merge, places_in
 from memdet.report import pictures
 from memdet.structures import Detections
 
@@ -40,7 +40,7 @@ def merged(boxes, tiling, threshold=0.0):
         found = Detections(
             torch.tensor(seen / 2), torch.full([count], 0.9), torch.zeros(count).long(), torch.ones(count, 28, 28)
         )
-        sightings.append(Sighting.of(found, ((y1 - y0) / 2, (x1 - x0) / 2), place, SIZE))
+        sightings.append(TileDetections.of(found, ((y1 - y0) / 2, (x1 - x0) / 2), place, SIZE))
     return merge(sightings, SIZE, threshold)
 
 
@@ -67,7 +67,7 @@ def test_overlapping_objects_that_a_window_tells_apart_stay_apart():
 def test_a_weak_copy_does_not_move_a_box_and_another_class_is_not_merged():
     def sighting(x0, box, scores):
         found = Detections(torch.tensor([box] * len(scores)), torch.tensor(scores), torch.arange(len(scores)))
-        return Sighting.of(found, (100, 100), Place((x0, 0, x0 + 100, 100)), (100, 150))
+        return TileDetections.of(found, (100, 100), Place((x0, 0, x0 + 100, 100)), (100, 150))
 
     found = merge([sighting(0, [60, 10, 80, 30], [0.9]), sighting(50, [12, 10, 32, 30], [0.1, 0.5])], (100, 150))
     assert (found.boxes.tolist(), found.classes.tolist()) == ([[60, 10, 80, 30], [62, 10, 82, 30]], [0, 1])
@@ -90,7 +90,7 @@ def test_the_onnx_pages_example_finds_each_object_once():
 def test_mistakes_in_a_crowded_image_are_the_same_in_parts(monkeypatch):
     rng = np.random.default_rng(0)
     boxes = np.tile(rng.uniform(20, 300, (120, 2)), 2) + np.array([0, 0, 30, 30])
-    truth = Truth(boxes, rng.integers(0, 2, 120), np.arange(120) < 5, np.ones(120), ())
+    truth = GroundTruth(boxes, rng.integers(0, 2, 120), np.arange(120) < 5, np.ones(120), ())
     copies = boxes[rng.integers(0, 120, 200)] + rng.normal(0, 3, (200, 4))
     found = Prediction(copies, np.linspace(1, 0, 200), rng.integers(0, 2, 200))
     whole = find_mistakes(truth, found)

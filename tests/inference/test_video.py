@@ -11,7 +11,7 @@ from saved_runs import photo, saved_run
 
 from memdet import Detector, read_image
 from memdet.cli import main
-from memdet.data.levels import PixelRule
+from memdet.data.images.levels import PixelRule
 from memdet.errors import DataError, InputError
 from memdet.inference.labels import LabelFolder
 from memdet.inference.video import Video

@@ -3,12 +3,12 @@
 import pytest
 
 from memdet.api.setup import _fixed_keys
-from memdet.config.foreign import AUGMENTATIONS
+from memdet.config.detectron2 import AUGMENTATIONS
 from memdet.config.lazy import as_config
 from memdet.config.selection import Resolved
 from memdet.errors import ConfigError
 from memdet.jobs.detectron2.mapper import drop_class_changing_flips, refuse_clipped_pixels
-from memdet.runs.description import FOREIGN_FAMILY, RunDescription
+from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
 
 ACROSS = {"_target_": "detectron2.data.transforms.RandomFlip", "horizontal": True}
 UPSIDE_DOWN = {"_target_": "detectron2.data.transforms.RandomFlip", "horizontal": False, "vertical": True}
@@ -39,9 +39,9 @@ def test_a_flip_that_would_change_a_class_is_left_out(classes, kept):
 )
 def test_resuming_keeps_the_flips_that_a_run_made_and_brings_no_other_back(stored, is_left_alone, tmp_path):
     config = {"dataloader": {"train": {"mapper": {"augmentations": stored}}}}
-    RunDescription(family=FOREIGN_FAMILY, arguments={}, classes=["up", "down"], config=config).write(tmp_path)
+    RunDescription(family=DETECTRON2_FAMILY, arguments={}, classes=["up", "down"], config=config).write(tmp_path)
     (tmp_path / "checkpoint_0000002.pt").touch()
-    again = Resolved("mine", config_with("detectron2.data.DatasetMapper"), foreign=True)
+    again = Resolved("mine", config_with("detectron2.data.DatasetMapper"), is_detectron2=True)
     assert (AUGMENTATIONS in _fixed_keys(again, tmp_path, training=True)) == is_left_alone
 
 

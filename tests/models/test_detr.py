@@ -12,7 +12,7 @@ import memdet
 from memdet.execution import Execution
 from memdet.models.detr import network
 from memdet.models.pretrained.sources import Pretrained
-from memdet.models.set_prediction import Objects
+from memdet.models.set_prediction import Targets
 
 
 def with_statistics(module):
@@ -31,7 +31,7 @@ def test_the_last_layers_loss_and_its_gradients_equal_transformers(bottleneck):
     expected = model.network(pixels, labels=labels).loss
 
     logits, boxes = model.outputs(pixels, Execution())
-    found = sum(model.criterion(logits[-1], boxes[-1], Objects.of(samples, boxes), model.normalisers(samples)).values())
+    found = sum(model.criterion(logits[-1], boxes[-1], Targets.of(samples, boxes), model.normalisers(samples)).values())
 
     assert len(logits) == 2  # the first decoder layer is taught too
     torch.testing.assert_close(found, expected)

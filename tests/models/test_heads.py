@@ -5,11 +5,11 @@ import tiny
 import torch
 from torchvision.ops import batched_nms, box_iou, roi_align
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models import overlap
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet import mask_targets
-from memdet.models.vitdet.truth import Draw, Truth
+from memdet.models.vitdet.targets import Draw, Targets
 from memdet.structures import MaskCrop, Sample
 
 
@@ -39,7 +39,7 @@ def test_sampling_takes_its_share_of_positives_and_fills_up_with_negatives(posit
 
 
 def test_sampling_is_uniform():
-    truth = Truth.of([replace(tiny.sample(0, 32, 32), seed=seed) for seed in range(1500)], torch.zeros(()))
+    truth = Targets.of([replace(tiny.sample(0, 32, 32), seed=seed) for seed in range(1500)], torch.zeros(()))
     positive = (torch.arange(20) < 8).expand(1500, -1)
     draws = box_ops.sample(positive, ~positive, 8, 2, truth.lots(Draw.ROIS, 20))[0]
     shares = draws.flatten().bincount() / len(draws)
@@ -109,7 +109,7 @@ def test_the_worst_case_fills_every_cap_even_when_nothing_is_found(kind):
 
 
 def losses_and_gradients(model, samples, device="cpu"):
-    losses = model.losses(samples, model.normalisers(samples), Execution(Target(device)))
+    losses = model.losses(samples, model.normalisers(samples), Execution(DeviceProfile(device)))
     return losses, torch.autograd.grad(sum(losses.values()), list(model.parameters()), materialize_grads=True)
 
 
@@ -138,7 +138,7 @@ def test_an_images_detections_do_not_depend_on_its_batch(kind, device):
     images = [tiny.sample(0, *size, seed=seed).image for seed, size in enumerate(sizes)]
     alone = [vars(model.detect([image], Execution())[0]) for image in images]
 
-    together = [vars(found) for found in model.detect(images, Execution(Target(device)))]
+    together = [vars(found) for found in model.detect(images, Execution(DeviceProfile(device)))]
 
     assert all(len(found["boxes"]) for found in alone)
     torch.testing.assert_close(together, alone, rtol=1e-9, atol=1e-9)
@@ -159,7 +159,7 @@ def test_nms_in_calls_of_any_size_equals_torchvisions(monkeypatch):
     expected = batched_nms(boxes, scores, groups, 0.3).sort().values
     for most in (1, 60, 1000):
         monkeypatch.setitem(box_ops.NMS_BOXES, "cpu", most)
-        kept, found = box_ops.survivors(boxes, scores, groups % 4 * 100, counts, 0.3, Target())
+        kept, found = box_ops.survivors(boxes, scores, groups % 4 * 100, counts, 0.3, DeviceProfile())
         assert kept.nonzero()[:, 0].equal(expected)
         assert found == (groups[expected] // 4).bincount().tolist()
 
@@ -189,5 +189,5 @@ def test_a_box_is_ignored_from_half_its_own_area_in_one_region():
 def test_a_model_that_gives_no_number_finds_nothing(device):
     model = tiny.model("cascade").eval()
     model.proposal_generator.rpn_head.anchor_deltas.bias.data.fill_(torch.nan)
-    found = model.detect([tiny.sample(0).image] * 2, Execution(Target(device)))
+    found = model.detect([tiny.sample(0).image] * 2, Execution(DeviceProfile(device)))
     assert [tuple(own.masks.shape) for own in found] == [(0, 28, 28)] * 2

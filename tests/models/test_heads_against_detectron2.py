@@ -5,10 +5,10 @@ import tiny
 import torch
 from torch import nn
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.pooler import Pooler
-from memdet.models.vitdet.truth import Draw, Truth
+from memdet.models.vitdet.targets import Draw, Targets
 
 pytestmark = pytest.mark.detectron2
 LEVELS = ["p2", "p3", "p4", "p5", "p6"]
@@ -105,7 +105,7 @@ def pair(request):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def execution(request):
-    return Execution(Target(request.param))
+    return Execution(DeviceProfile(request.param))
 
 
 @torch.no_grad()
@@ -139,7 +139,7 @@ def test_losses_and_gradients_equal_detectron2s(pair, execution, objects, monkey
 
     def our_draw(labels, count, positive_fraction, background):
         positive, negative = (labels != -1) & (labels != background), labels == background
-        (lots,) = Truth.of([sample], levels[0]).lots(next(purposes), len(labels))
+        (lots,) = Targets.of([sample], levels[0]).lots(next(purposes), len(labels))
         chosen, is_positive, counted = box_ops.sample(positive, negative, count, int(count * positive_fraction), lots)
         return chosen[is_positive], chosen[counted & ~is_positive]
 

@@ -5,7 +5,7 @@ import tiny
 import torch
 from fake_cuda import backward, on_a_fake_card
 
-from memdet.execution import DTYPES, Execution, Target
+from memdet.execution import DTYPES, DeviceProfile, Execution
 
 SAMPLES = [tiny.sample(0), replace(tiny.sample(5, seed=1), ignored=torch.tensor([[0.0, 0, 30, 30]]))]
 
@@ -15,7 +15,7 @@ SAMPLES = [tiny.sample(0), replace(tiny.sample(5, seed=1), ignored=torch.tensor(
 def test_training_and_detection_stay_on_the_card_and_wait_only_for_nms_or_the_matcher(kind, precision):
     has_nms = tiny.family_of(kind) == "vitdet"
     model = tiny.model(kind, **({"drop_path": 0.0} if has_nms else {}))
-    execution = Execution(Target("cuda", (8, 6), precision=precision))
+    execution = Execution(DeviceProfile("cuda", (8, 6), precision=precision))
 
     with on_a_fake_card(model, DTYPES[precision]) as card:
         losses = model.losses(SAMPLES, model.normalisers(SAMPLES), execution)

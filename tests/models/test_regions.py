@@ -11,7 +11,7 @@ from memdet.models.overlap import paired_iou
 from memdet.models.vitdet import ViTDetSpec
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.regions import Regions, box_losses, draw
-from memdet.models.vitdet.truth import RARITY_POWER, Draw, Truth
+from memdet.models.vitdet.targets import RARITY_POWER, Draw, Targets
 
 LIKE = torch.zeros(())
 
@@ -25,7 +25,7 @@ def test_paired_overlaps_equal_torchvisions_tables():
 @pytest.mark.parametrize(("classes", "weights"), [([0, 1, 2], [1, 1, 1]), ([0, 0, 1], [1, 1, 2**RARITY_POWER])])
 def test_balanced_positives_follow_the_objects_and_not_their_candidates(classes, weights):
     sample = replace(tiny.sample(3), classes=torch.tensor(classes))
-    truth = Truth.of([replace(sample, seed=seed) for seed in range(2000)], LIKE, balanced=True)
+    truth = Targets.of([replace(sample, seed=seed) for seed in range(2000)], LIKE, balanced=True)
     objects = torch.tensor([0] * 60 + [1] * 6 + [2] * 2 + [2] * 10).expand(2000, -1)
     positive = (torch.arange(78) < 68).expand(2000, -1)
     crowding = truth.crowding(positive, objects)
@@ -38,7 +38,7 @@ def test_balanced_positives_follow_the_objects_and_not_their_candidates(classes,
 
 @pytest.mark.parametrize("balanced", [False, True])
 def test_jittered_boxes_fill_the_foreground_when_no_proposal_is_any_good(balanced):
-    truth, useless = Truth.of([tiny.sample(2)], LIKE, balanced), torch.tensor([[[0.0, 0, 1, 1]] * 40])
+    truth, useless = Targets.of([tiny.sample(2)], LIKE, balanced), torch.tensor([[[0.0, 0, 1, 1]] * 40])
     spec = ViTDetSpec(roi_samples=32, foreground_share=0.5)
 
     without, with_them = (draw(replace(spec, jittered_rois=count), useless, truth) for count in (0, 40))
@@ -54,7 +54,7 @@ def test_soft_labels_and_the_giou_loss_on_a_worked_example():
     regions = Regions(boxes[None], *map(torch.tensor, ([[0, 0]], [[True, False]], [[True, True]])))
     spec, logits = ViTDetSpec(num_classes=2, soft_labels=True, giou_weight=4.0), torch.randn(2, 3)
 
-    of_class, of_box = box_losses(spec, 0, logits[None], torch.zeros(1, 2, 2, 4), regions, Truth.of([sample], LIKE))
+    of_class, of_box = box_losses(spec, 0, logits[None], torch.zeros(1, 2, 2, 4), regions, Targets.of([sample], LIKE))
 
     torch.testing.assert_close(of_class, F.cross_entropy(logits, torch.tensor([[0, 0.8, 0.2], [0, 0, 1]])))
     assert of_box.item() == pytest.approx(4 * 0.2 / 2)

@@ -16,7 +16,7 @@ from memdet.config import instantiate, load_preset
 from memdet.execution import Execution
 from memdet.models import build_model
 from memdet.models.pretrained.sources import Pretrained
-from memdet.models.set_prediction import Objects
+from memdet.models.set_prediction import Targets
 
 pytestmark = [pytest.mark.rfdetr, pytest.mark.slow]
 pytest.importorskip("rfdetr")
@@ -49,7 +49,7 @@ def assert_alike(ours, theirs, size, counts):
     samples = [tiny.sample(count, *size, seed=seed) for seed, count in enumerate(counts)]
     outputs, terms = theirs.train().outputs_and_terms(samples)
     logits, boxes = ours.train().outputs(ours.pixels([sample.image for sample in samples]), Execution())
-    objects, totals = Objects.of(samples, boxes), ours.normalisers(samples)
+    objects, totals = Targets.of(samples, boxes), ours.normalisers(samples)
 
     layers = {"_enc": outputs["enc_outputs"], "_0": outputs["aux_outputs"][0], "": outputs}
     for (suffix, expected), *own in zip(layers.items(), logits.split(13), boxes.split(13), strict=True):

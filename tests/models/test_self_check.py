@@ -6,7 +6,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from memdet.execution import KernelError, Target
+from memdet.execution import DeviceProfile, KernelError
 from memdet.models.vitdet import attention, self_check
 from memdet.models.vitdet.self_check import AttentionShape, checked_attention, self_checks
 
@@ -21,7 +21,7 @@ def stand_in(monkeypatch):
         def kernel(qkv, grid, heads, tables, padding):
             rows, columns = ((len(table) + 1) // 2 for table in tables)
             window = 0 if (rows, columns) == grid else rows
-            return change(attention.windowed_attention(qkv, grid, heads, tables, window, padding, Target()))
+            return change(attention.windowed_attention(qkv, grid, heads, tables, window, padding, DeviceProfile()))
 
         times = iter([each / 1000 for each in seconds for _ in SHAPES])
         monkeypatch.setattr(attention, "triton_attention", kernel)
@@ -37,19 +37,19 @@ def no_compiler(_):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_self_check_keeps_a_kernel_that_works(precision):
-    assert tiny.model().checked_target(Target(precision=precision)).attention == "folded"
+    assert tiny.model().checked_target(DeviceProfile(precision=precision)).attention == "folded"
 
 
 def test_auto_on_the_cpu_is_the_folded_form_without_a_word_even_in_inference_mode(caplog):
     with torch.inference_mode(), caplog.at_level(logging.INFO, "memdet"):
-        assert tiny.model().checked_target(Target(attention="auto")).attention == "folded"
+        assert tiny.model().checked_target(DeviceProfile(attention="auto")).attention == "folded"
     assert not caplog.text
 
 
 def test_a_card_without_triton_and_with_a_kernel_that_refuses_takes_chunks_and_says_why(caplog, monkeypatch):
     monkeypatch.setattr(self_check, "find_spec", lambda _: None)
     # The CPU's kernel does refuse the unequal widths of the CUDA branch.
-    assert tiny.model().checked_target(Target("cuda", (8, 6), attention="auto")).attention == "chunked"
+    assert tiny.model().checked_target(DeviceProfile("cuda", (8, 6), attention="auto")).attention == "chunked"
     assert "Triton is not installed" in caplog.text and "not the folded one" in caplog.text
 
 
@@ -61,7 +61,7 @@ def test_the_self_check_falls_back_when_the_kernel_ignores_the_positions(precisi
         return real(query * (torch.arange(query.shape[-1]) < 16), key, value, scale=scale)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", truncating)
-    assert tiny.model().checked_target(Target(precision=precision)).attention == "chunked"
+    assert tiny.model().checked_target(DeviceProfile(precision=precision)).attention == "chunked"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_the_self_check_falls_back_when_the_kernel_ignores_the_positions(precisi
 )
 def test_auto_wants_the_triton_kernel_faster_than_the_folded_form(seconds, reason, stand_in):
     stand_in(seconds=seconds)
-    triton, folded = self_checks(Target(attention="auto"), CPU, SHAPES)
+    triton, folded = self_checks(DeviceProfile(attention="auto"), CPU, SHAPES)
     times = {"triton": seconds[0] / 500, "folded": seconds[1] / 500}
     assert asdict(triton) == dict(
         name="triton", passed=not reason, error=pytest.approx(0, abs=1e-5), times=pytest.approx(times), reason=reason
@@ -79,7 +79,7 @@ def test_auto_wants_the_triton_kernel_faster_than_the_folded_form(seconds, reaso
 
 def test_a_triton_kernel_that_is_asked_for_need_not_be_faster(stand_in):
     stand_in(seconds=(3, 2))
-    assert checked_attention(Target(attention="triton"), CPU, SHAPES).attention == "triton"
+    assert checked_attention(DeviceProfile(attention="triton"), CPU, SHAPES).attention == "triton"
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_triton_kernel_that_is_asked_for_need_not_be_faster(stand_in):
 )
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_aloud(change, training, reason, stand_in, caplog):
     stand_in(change)
-    target = Target(attention="triton")
+    target = DeviceProfile(attention="triton")
     assert checked_attention(target, CPU, SHAPES, training) == replace(target, attention="folded")
     assert reason in caplog.text
 
@@ -102,7 +102,7 @@ def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_aloud(change, training
 def test_triton_on_the_cpu_names_the_interpreter(monkeypatch, caplog):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(self_check, "find_spec", lambda _: True)
-    assert checked_attention(Target(attention="triton"), CPU, SHAPES).attention == "folded"
+    assert checked_attention(DeviceProfile(attention="triton"), CPU, SHAPES).attention == "folded"
     assert "TRITON_INTERPRET=1" in caplog.text
 
 
@@ -112,6 +112,8 @@ def test_on_a_card_the_forms_that_it_can_run_are_right(precision):
     capability = torch.cuda.get_device_capability()
     if precision == "bf16" and capability < (8, 0):
         pytest.skip("this card has no bf16")
-    triton, folded = self_checks(Target("cuda", capability, precision=precision, attention="triton"), torch.device(0))
+    triton, folded = self_checks(
+        DeviceProfile("cuda", capability, precision=precision, attention="triton"), torch.device(0)
+    )
     assert folded.passed, folded
     assert triton.passed or capability < (8, 0) or "not installed" in triton.reason, triton

@@ -6,7 +6,7 @@ import torch
 from torchvision.ops import generalized_box_iou
 
 from memdet.models import overlap
-from memdet.models.set_prediction import Objects, assign, corners, iou_aware_losses
+from memdet.models.set_prediction import Targets, assign, corners, iou_aware_losses
 
 
 @pytest.mark.parametrize("table_elements", [1, 50, 2**22])
@@ -14,7 +14,7 @@ def test_each_set_gets_the_cheapest_of_all_assignments_however_the_table_is_fill
     monkeypatch.setattr(overlap, "TABLE_ELEMENTS", table_elements)
     torch.manual_seed(0)
     costs, boxes = torch.randn(2, 3, 2, 4, 3), torch.rand(2, 3, 2, 4, 4)
-    objects = Objects.of([tiny.sample(3), tiny.sample(2, seed=1)], boxes)
+    objects = Targets.of([tiny.sample(3), tiny.sample(2, seed=1)], boxes)
 
     found = assign(costs, boxes, objects)
 
@@ -28,7 +28,7 @@ def test_each_set_gets_the_cheapest_of_all_assignments_however_the_table_is_fill
 
 
 def test_the_iou_aware_loss_of_a_worked_example():
-    objects = Objects([1], torch.tensor([[0]]), torch.tensor([[[0.5, 0.5, 0.4, 0.4]]]), None)
+    objects = Targets([1], torch.tensor([[0]]), torch.tensor([[[0.5, 0.5, 0.4, 0.4]]]), None)
     boxes = torch.tensor([[[0.5, 0.5, 0.4, 0.2], [0.1, 0.1, 0.1, 0.1]]])
     scores = torch.tensor([[[0.8], [0.3]]])
     # The match has an IoU of 0.5, so its target is 0.8^0.25 × 0.5^0.75 = 0.5623. The other query adds -0.3² log(0.7).
@@ -40,7 +40,7 @@ def test_the_iou_aware_loss_of_a_worked_example():
 @pytest.mark.parametrize("logit", [-200.0, 200.0])
 def test_scores_that_round_to_0_or_1_leave_losses_and_gradients_finite(logit):
     logits, boxes = torch.full((1, 5, 3), logit, requires_grad=True), torch.rand(1, 5, 4)
-    loss = sum(iou_aware_losses(logits, boxes, Objects.of([tiny.sample(2)], boxes), 2).values())
+    loss = sum(iou_aware_losses(logits, boxes, Targets.of([tiny.sample(2)], boxes), 2).values())
     assert loss.isfinite() and torch.autograd.grad(loss, logits)[0].isfinite().all()
 
 
@@ -56,7 +56,7 @@ def test_queries_in_ignored_regions_are_found_for_all_sets_in_tables_of_bounded_
     monkeypatch.setattr(overlap, "intersections", recorded)
     torch.manual_seed(0)
     boxes, ignored = torch.rand(5, 2, 10, 4) * torch.tensor([1, 1, 0.2, 0.2]), corners(torch.rand(2, 9, 4))
-    nothing = Objects([0, 0], torch.zeros(2, 1, dtype=torch.int64), torch.zeros(2, 1, 4), ignored)
+    nothing = Targets([0, 0], torch.zeros(2, 1, dtype=torch.int64), torch.zeros(2, 1, 4), ignored)
 
     counted = assign(torch.zeros(5, 2, 10, 3), boxes, nothing).counted
 

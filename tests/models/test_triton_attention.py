@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from fake_cuda import backward, on_a_fake_card
 from torch._subclasses import FakeTensorMode
 
-from memdet.execution import DTYPES, Execution, KernelError, Target
+from memdet.execution import DTYPES, DeviceProfile, Execution, KernelError
 from memdet.models.vitdet import triton_attention
 from memdet.models.vitdet.attention import resized_table, windowed_attention
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-TRITON = Target(attention="triton")
+TRITON = DeviceProfile(attention="triton")
 SHARED_MEMORY_BYTES = 99 * 1024  # for one block, on sm_86, sm_89 and sm_120 (CUDA's programming guide)
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 
@@ -163,7 +163,7 @@ def test_fake_tensors_get_every_shape_without_triton(monkeypatch):
 @pytest.mark.parametrize(("precision", "class_token"), [("bf16", True), ("fp16", False)])
 def test_under_cudas_autocast_blocks_with_drop_path_stay_on_the_card_and_never_wait(precision, class_token):
     vit = tiny.model(class_token=class_token, drop_path=0.5).backbone.net
-    execution = Execution(Target("cuda", (8, 6), precision=precision, attention="triton"))
+    execution = Execution(DeviceProfile("cuda", (8, 6), precision=precision, attention="triton"))
 
     with on_a_fake_card(vit, DTYPES[precision]) as card:
         features = vit(torch.empty(8, 3, 80, 112, device="cuda"), execution, vit.survivors(range(8)))
@@ -197,7 +197,7 @@ def test_prediction_goes_on_in_the_folded_form_when_a_build_fails(failing, caplo
     launches, inputs = failing(OSError("at 12:4:\nthe cache is read-only")), inputs_of(1, (4, 5), 2, 8, 0)
     with torch.no_grad():
         for _ in range(2):
-            assert torch.equal(attend(inputs, (4, 5), 2, 3), attend(inputs, (4, 5), 2, 3, Target()))
+            assert torch.equal(attend(inputs, (4, 5), 2, 3), attend(inputs, (4, 5), 2, 3, DeviceProfile()))
     assert len(launches) == caplog.text.count("folded form: OSError: the cache is read-only") == 1
 
 

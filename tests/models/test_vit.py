@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import VitDetConfig, VitDetModel
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.vitdet import attention, cpu_attention
 
-TARGETS = {"cpu": Target(), "cuda": Target("cuda", (8, 6)), "chunked": Target(attention="chunked")}
+TARGETS = {"cpu": DeviceProfile(), "cuda": DeviceProfile("cuda", (8, 6)), "chunked": DeviceProfile(attention="chunked")}
 
 
 def transformers_name(name):
@@ -86,7 +86,7 @@ def test_a_card_is_handed_only_what_its_fused_kernel_accepts(head_width, grid, m
         F, "scaled_dot_product_attention", lambda *qkv, **options: calls.append((qkv, options)) or qkv[2]
     )
     tables = torch.randn(27, head_width), torch.randn(27, head_width)
-    target = Target("cuda", (8, 6), precision="bf16")
+    target = DeviceProfile("cuda", (8, 6), precision="bf16")
     with target.autocast(torch.device("cpu")):
         attention.grid_attention(torch.randn(1, *grid, 6 * head_width).bfloat16(), 2, *tables, target)
 

@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from memdet.config.selection import Selection, resolve
-from memdet.data.tiles import Tiling
+from memdet.data.loading.tiles import Tiling
 from memdet.jobs.preset import PresetJob
 from memdet.planner.advice import _smaller_presets, _smaller_sizes, enlargement_notes
 

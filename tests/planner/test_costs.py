@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 
 from memdet.engine.optimizer import build_optimizer, resident_tensors
 from memdet.engine.step import TrainStep
-from memdet.execution import Execution, MemorySettings, Target
+from memdet.execution import DeviceProfile, Execution, MemorySettings
 from memdet.files import cache_folder
 from memdet.memory.footprint import Allocation, Recording, replay
 from memdet.memory.limit import MemoryMeter
@@ -25,7 +25,7 @@ def costs_of(kind, image_size=96, objects=20, **overrides):
     arguments = {"num_classes": 3, **tiny.ARGUMENTS[kind]}
     overrides = {f"model.{name}": value for name, value in arguments.items()} | overrides
     overrides["train.image_size"] = image_size
-    return preset_costs(tiny.selection(kind, None, "")["preset"], Target(), objects, overrides)
+    return preset_costs(tiny.selection(kind, None, "")["preset"], DeviceProfile(), objects, overrides)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_the_trace_is_within_five_percent_of_the_profiler(kind, image_size, memo
     ],
 )
 def test_presets_are_within_five_percent_of_the_profiler(preset, image_size, memory):
-    costs = preset_costs(preset, Target(), overrides={"train.image_size": image_size})
+    costs = preset_costs(preset, DeviceProfile(), overrides={"train.image_size": image_size})
     assert costs.trace(memory).step_bytes == pytest.approx(profiled_peak_bytes(costs.job, memory), rel=0.05)
 
 
@@ -77,7 +77,7 @@ def test_a_plan_made_before_training_bounds_an_overfitted_model():
     torch.manual_seed(0)
     model, samples = costs.job.build_model(), [three_squares(seed) for seed in range(2)]
     optimizer = build_optimizer(costs.job.config.optimizer, model)
-    train_step = TrainStep.of(model, optimizer, Target(), 10.0)
+    train_step = TrainStep.of(model, optimizer, DeviceProfile(), 10.0)
     meter = MemoryMeter(model.device, 2**40, partial(resident_tensors, model, optimizer))
     for _ in range(200):
         train_step.accumulate(samples, [2], memory)
@@ -98,7 +98,7 @@ def test_a_plan_made_before_training_bounds_an_overfitted_model():
 
 def test_a_plan_for_a_card_replays_smaller_passes_and_other_shapes_after_the_worst(monkeypatch):
     overrides = {f"model.{name}": value for name, value in tiny.YOLOS.items()} | {"train.image_size": 640}
-    costs, shapes = preset_costs("yolos_tiny", Target("cuda", (8, 6)), 5, overrides), []
+    costs, shapes = preset_costs("yolos_tiny", DeviceProfile("cuda", (8, 6)), 5, overrides), []
     losses = costs.model.losses
     monkeypatch.setattr(
         costs.model, "losses", lambda s, *rest: shapes.append((len(s), *s[0].image.shape[1:])) or losses(s, *rest)
@@ -115,7 +115,7 @@ def test_a_smaller_pass_that_needs_segments_of_its_own_raises_the_reserved_peak(
         return Recording([(allocation, made) for made in (True, False) for allocation in allocations])
 
     # Halved, ten tensors of 2 MiB fall into the pool for small requests, which cannot use the 20 MiB that they had.
-    found = replay(Target("cuda"), Recording(), step(*[2 * MIB] * 10), others=[step(*[MIB] * 10)])
+    found = replay(DeviceProfile("cuda"), Recording(), step(*[2 * MIB] * 10), others=[step(*[MIB] * 10)])
     assert (found.peak_allocated_bytes, found.peak_reserved_bytes) == (20 * MIB, 30 * MIB)
 
 
@@ -147,7 +147,7 @@ def test_footprints_are_cached_by_all_that_shapes_them(monkeypatch):
 def test_a_plan_for_the_folded_form_holds_for_the_triton_kernel(preset, memory, monkeypatch):
     monkeypatch.delattr("memdet.models.vitdet.triton_attention._launch")  # a trace needs no Triton
     folded, triton = (
-        preset_costs(preset, Target("cuda", (8, 6), precision="bf16", attention=form)).trace(memory)
+        preset_costs(preset, DeviceProfile("cuda", (8, 6), precision="bf16", attention=form)).trace(memory)
         for form in ("folded", "triton")
     )
     # A budget bounds what is reserved. With all blocks recomputed, the allocated peaks are within a few MiB either way.

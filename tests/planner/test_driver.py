@@ -11,7 +11,7 @@ import torch
 import memdet
 from memdet.config.selection import Selection, resolve
 from memdet.errors import DoesNotFitError, MemdetError
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 from memdet.jobs.build import pick_preset
 from memdet.jobs.preset import PresetJob
 from memdet.memory.cards import Card
@@ -22,7 +22,7 @@ from memdet.units import GIB, MIB
 
 def fit(folder, overrides=None, target=None, **flags):
     job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, folder, overrides, **flags))), None)
-    return driver.fit(job, job.build_model(), target or Target(), folder)
+    return driver.fit(job, job.build_model(), target or DeviceProfile(), folder)
 
 
 def test_a_cpu_run_with_no_limit_is_not_planned(tmp_path, monkeypatch):

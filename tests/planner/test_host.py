@@ -12,7 +12,7 @@ from memdet.config.selection import Selection, resolve
 from memdet.engine import offload
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 from memdet.jobs.preset import PresetJob
 from memdet.planner.host import RAM_RESERVE_BYTES, Host
 from memdet.units import GIB
@@ -114,7 +114,7 @@ def test_the_transfers_are_those_of_a_real_step(gradients, monkeypatch):
 
     monkeypatch.setattr(offload.Transfers, "submit", counting)
     optimizer = build_optimizer(job.config.optimizer, model, "host", offload_gradients=gradients)
-    train_step, samples = TrainStep.of(model, optimizer, Target()), job.worst_samples(3)
+    train_step, samples = TrainStep.of(model, optimizer, DeviceProfile()), job.worst_samples(3)
     train_step.accumulate(samples, model.normalisers(samples), memory)
     train_step.update()
     assert Host(job, model, memory).transfer_bytes == pytest.approx(sum(each.nbytes for each in copied), rel=0.01)

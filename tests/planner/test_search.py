@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from memdet.execution import MemorySettings
 from memdet.memory.footprint import Footprint
-from memdet.planner.search import Freedom, choose
+from memdet.planner.search import SearchSpace, choose
 
 STATE_BYTES = {("fp32", False): 1600, ("8bit", False): 1000, ("host", False): 800, ("host", True): 400}
 
@@ -52,7 +52,9 @@ def test_the_search_agrees_with_trying_everything_in_order(
     parts = [str(index) for index in range(len(part_sizes))]
     assert (
         choose(
-            trace, Freedom(parts, images, micro_batch, recomputed, state, None, frozenset(on_host[ram_holds:])), budget
+            trace,
+            SearchSpace(parts, images, micro_batch, recomputed, state, None, frozenset(on_host[ram_holds:])),
+            budget,
         )
         == expected
     )
@@ -60,5 +62,5 @@ def test_the_search_agrees_with_trying_everything_in_order(
 
 def test_per_part_costs_keep_the_search_short():
     trace = tracer_of([300] * 35)
-    assert choose(trace, Freedom([str(index) for index in range(35)], 64), 6000).recomputed == 23
+    assert choose(trace, SearchSpace([str(index) for index in range(35)], 64), 6000).recomputed == 23
     assert trace.cache_info().misses <= 6

@@ -7,7 +7,7 @@ import tiny
 from profiled_steps import profiled_peak_bytes
 
 from memdet.config.tiers import MODELS, TIERS_GB, load_tier
-from memdet.execution import MemorySettings, Target
+from memdet.execution import DeviceProfile, MemorySettings
 from memdet.memory.cards import find_card
 from memdet.planner.tiers import preset_costs, settings_of, tune
 from memdet.units import GIB
@@ -52,7 +52,7 @@ def test_a_tier_holds_what_arithmetic_says_and_gives_up_no_more_than_it_must(nam
 def test_tuned_settings_really_fit_and_the_next_costlier_ones_do_not():
     overrides = {f"model.{name}": value for name, value in tiny.YOLOS.items()}
     overrides |= {"model.width": 96, "model.depth": 3, "train.image_size": 384}
-    costs = preset_costs("yolos_tiny", Target(), 5, overrides)
+    costs = preset_costs("yolos_tiny", DeviceProfile(), 5, overrides)
     candidates = MemorySettings(1, 1), MemorySettings(1), MemorySettings(3), MemorySettings(4)
     real = [profiled_peak_bytes(costs.job, memory) for memory in candidates]
     for fitting in (0, 2):

@@ -9,8 +9,8 @@ import subprocess
 import pytest
 from saved_runs import perfect_prediction, record
 
-from memdet.inference.analysis import summarise
-from memdet.inference.scoring import score
+from memdet.evaluation.analysis import summarise
+from memdet.evaluation.scoring import score
 from memdet.report.page import fill_page
 from memdet.report.sections import evaluation_section
 

@@ -11,8 +11,8 @@ from PIL import Image
 from saved_runs import perfect_prediction, photo, prediction, record, saved_run
 
 import memdet
-from memdet.data.drawing import caption
-from memdet.inference.scoring import score
+from memdet.data.annotations.drawing import caption
+from memdet.evaluation.scoring import score
 from memdet.report import Reporter, pictures
 
 CLASSES = ["<script>cat", "$狗$", "never seen"]

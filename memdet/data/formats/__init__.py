@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from types import ModuleType
 
-from memdet.data.collector import Collector
 from memdet.data.formats import coco, createml, cvat, labelme, labelstudio, masks, table, unread, voc, yolo
 from memdet.data.formats.archive import code_page_of, unmarked_names, unpacked
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.tree import Tree, stem_of
 from memdet.data.options import DatasetOptions
 from memdet.data.problems import in_archives

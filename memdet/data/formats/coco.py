@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.data.collector import IGNORED, NO_BOX, UNSUPPORTED_ADVICE, Collector, class_name
+from memdet.data.annotations.records import SourceIds
+from memdet.data.formats.collector import IGNORED, NO_BOX, UNSUPPORTED_ADVICE, Collector, class_name
 from memdet.data.formats.damaged import with_damaged
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.splits import split_in
 from memdet.data.formats.text import has_key, keys_found, peek, read_json, unreadable
 from memdet.data.formats.tree import Tree
+from memdet.data.formats.values import is_set, shown, to_flag, to_number
 from memdet.data.limits import MAX_COCO_BYTES
 from memdet.data.problems import LabelError
-from memdet.data.records import SourceIds
-from memdet.data.values import is_set, shown, to_flag, to_number
 
 PLACE_FORMAT = "annotations[{}]"
 CONTENT = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|iscrowd|file_name)"\s*:')

@@ -2,14 +2,14 @@
 
 import re
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.damaged import with_damaged
 from memdet.data.formats.listing import Listing, read_listings
 from memdet.data.formats.text import has_key, peek, read_json, unreadable
 from memdet.data.formats.tree import Tree, folded, stem_of
+from memdet.data.formats.values import shown, to_number
 from memdet.data.limits import MAX_EXPORT_BYTES
 from memdet.data.problems import LabelError
-from memdet.data.values import shown, to_number
 
 PLACE_FORMAT = "[{}]"
 CONTENT = re.compile(r'"annotations?"\s*:\s*\[\s*(\]|\{.{0,1000}?"coordinates"\s*:\s*\{)', re.DOTALL)

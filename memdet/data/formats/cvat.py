@@ -5,16 +5,16 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from memdet.data.collector import Collector, ImageEntry, bounds
 from memdet.data.formats import voc
+from memdet.data.formats.collector import Collector, ImageEntry, bounds
 from memdet.data.formats.damaged import with_damaged
 from memdet.data.formats.groups import Drawn, add_grouped
 from memdet.data.formats.listing import Listing, Shape, ellipse, painted, read_listings
 from memdet.data.formats.text import peek, read_xml, unreadable
 from memdet.data.formats.tree import Tree
+from memdet.data.formats.values import to_flag, to_integer, to_number
 from memdet.data.limits import MAX_EXPORT_BYTES
 from memdet.data.problems import LabelError
-from memdet.data.values import to_flag, to_integer, to_number
 
 PLACE_FORMAT = "line {}"
 CONTENT = re.compile(r"<annotations[\s>]", re.IGNORECASE)

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.splits import FILLER, SPLIT_WORDS, split_in, words_of
 from memdet.data.formats.text import peek
 from memdet.data.formats.tree import Tree, stem_of

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain, groupby, takewhile
 from urllib.parse import unquote
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.tree import LABEL_FOLDERS, Tree, folded, stem_of
 from memdet.data.formats.uploads import UPLOAD_PREFIX, OtherNames
 

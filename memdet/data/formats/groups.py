@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from memdet.data.collector import Collector, ImageEntry, bounds
-from memdet.data.masks import crop_to_rle, polygons_to_crop
+from memdet.data.annotations.masks import crop_to_rle, polygons_to_crop
+from memdet.data.formats.collector import Collector, ImageEntry, bounds
 
 LARGEST_BOX_AS_HOLE = 0.5  # of the bounds of the outline around it; a larger box is that object's own
 

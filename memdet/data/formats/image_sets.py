@@ -4,11 +4,11 @@ import os
 import re
 from collections import defaultdict
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.splits import SPLIT_ADVICE, SPLIT_WORDS
 from memdet.data.formats.text import read_lines
 from memdet.data.formats.tree import Tree, folded, stem_of
-from memdet.data.images import IMAGE_SUFFIXES
+from memdet.data.images.reading import IMAGE_SUFFIXES
 
 LIST_NAME = re.compile(rf"(?:(.+)[-_ ])?({'|'.join(SPLIT_WORDS)})[-_ ]?\d*")  # `val`, or for one class `cat_val`
 FLAG = re.compile(r"\s+(-1|0|1)$")  # whether the image shows the list's class

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from memdet.data.collector import Collector, class_name
 from memdet.data.formats import yolo_config
+from memdet.data.formats.collector import Collector, class_name
 from memdet.data.formats.mask_pixels import packed
 from memdet.data.formats.names import name_lists
 from memdet.data.formats.table_columns import DELIMITERS, csv_rows, key_of
 from memdet.data.formats.text import read_json, read_lines, read_text, unreadable
 from memdet.data.formats.tree import Tree, folded, stem_of
+from memdet.data.formats.values import shown, to_integer
 from memdet.data.problems import LabelError
-from memdet.data.values import shown, to_integer
 
 MAP_NAME = re.compile(
     r"(id2label|label2id|labels|classes|categories|colou?rs|colou?rmap|palette)"

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from memdet.data.collector import IGNORED, UNSUPPORTED_ADVICE, Collector, ImageEntry, bounds
+from memdet.data.annotations.masks import crop_to_rle
+from memdet.data.formats.collector import IGNORED, UNSUPPORTED_ADVICE, Collector, ImageEntry, bounds
 from memdet.data.formats.damaged import with_damaged
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.groups import Drawn, add_grouped
 from memdet.data.formats.names import declared_order
 from memdet.data.formats.text import has_key, keys_found, peek, read_json, unreadable
 from memdet.data.formats.tree import Tree, stem_of
-from memdet.data.images import ImageError, as_rgb, opened
+from memdet.data.formats.values import is_set, shown, to_number
+from memdet.data.images.reading import ImageError, as_rgb, opened
 from memdet.data.limits import MAX_PIXELS
-from memdet.data.masks import crop_to_rle
 from memdet.data.problems import LabelError
-from memdet.data.values import is_set, shown, to_number
 from memdet.files import cache_folder, replacing
 from memdet.structures import MaskCrop
 

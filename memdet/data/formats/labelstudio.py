@@ -11,15 +11,15 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.data.collector import Collector, ImageEntry, bounds
-from memdet.data.decoding import IMAGE_SUFFIXES
+from memdet.data.formats.collector import Collector, ImageEntry, bounds
 from memdet.data.formats.damaged import with_damaged
 from memdet.data.formats.listing import Listing, Shape, ellipse, painted, read_listings
 from memdet.data.formats.text import has_key, peek, read_json
 from memdet.data.formats.tree import Tree
+from memdet.data.formats.values import shown, to_number
+from memdet.data.images.decoding import IMAGE_SUFFIXES
 from memdet.data.limits import MAX_EXPORT_BYTES
 from memdet.data.problems import LabelError
-from memdet.data.values import shown, to_number
 
 Region = dict[str, Any]
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.data.collector import Collector, ImageEntry, bounds
+from memdet.data.annotations.masks import crop_box, crop_to_rle, trimmed
+from memdet.data.formats.collector import Collector, ImageEntry, bounds
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.names import declared_order
 from memdet.data.formats.splits import SPLIT_WORDS
 from memdet.data.formats.tree import Tree, folded
-from memdet.data.masks import crop_box, crop_to_rle, trimmed
 
 ELLIPSE_POINTS = 32
 UPRIGHT_DEGREES = 0.01  # what a tool's rounding leaves of a quarter turn

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.label_maps import LabelMap
 from memdet.data.formats.mask_files import IMAGE_WORD, MASK_ENDING, MASK_WORD
 from memdet.data.formats.mask_legend import BACKGROUND, UNNAMED, VOID, Legend

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from memdet.data.decoding import ImageError, opened
 from memdet.data.formats.text import unreadable
+from memdet.data.images.decoding import ImageError, opened
 from memdet.data.problems import LabelError
 
 Values = NDArray[np.integer[Any]]

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from memdet.data.collector import Collector
+from memdet.data.annotations.masks import crop_box, crop_to_rle
 from memdet.data.formats import coco, createml, labelstudio, table, yolo_config
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.image_sets import ImageSets
 from memdet.data.formats.label_maps import LabelMap, from_config, map_files, read_label_map
@@ -19,7 +20,6 @@ from memdet.data.formats.text import peek
 from memdet.data.formats.tree import MASK_FOLDERS, MaskFile, Tree, folded, is_within
 from memdet.data.formats.yolo_config import Config
 from memdet.data.formats.yolo_rows import ROW_START
-from memdet.data.masks import crop_box, crop_to_rle
 from memdet.data.options import DatasetOptions
 from memdet.errors import ConfigError
 

@@ -2,7 +2,7 @@
 
 import os
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.text import read_lines
 from memdet.data.formats.tree import Tree, folded
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.finder import IMAGE_FOLDERS
 from memdet.data.formats.mask_files import names_masks
 from memdet.data.formats.splits import FILLER, SPLIT_WORDS, split_in, words_of

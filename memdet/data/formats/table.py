@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from memdet.data.collector import IGNORED, INVISIBLE, Collector
+from memdet.data.formats.collector import IGNORED, INVISIBLE, Collector
 from memdet.data.formats.damaged import with_damaged
 from memdet.data.formats.listing import Listing, read_listings
 from memdet.data.formats.table_columns import BLANKS, Layout, Row, layout_of, rows_of

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from memdet.data.collector import UNSUPPORTED_ADVICE
-from memdet.data.decoding import IMAGE_SUFFIXES
+from memdet.data.formats.collector import UNSUPPORTED_ADVICE
 from memdet.data.formats.text import unreadable
 from memdet.data.formats.tree import stem_of
+from memdet.data.formats.values import is_set, shown
+from memdet.data.images.decoding import IMAGE_SUFFIXES
 from memdet.data.problems import LabelError
-from memdet.data.values import is_set, shown
 
 DELIMITERS = ",;\t|"
 ROWS_SEARCHED = 50  # for the header, below a title and notes

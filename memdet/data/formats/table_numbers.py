@@ -6,8 +6,8 @@ from unicodedata import normalize
 
 from memdet.data.formats.table_columns import BLANKS, Layout, Row
 from memdet.data.formats.text import unreadable
+from memdet.data.formats.values import to_number
 from memdet.data.problems import LabelError
-from memdet.data.values import to_number
 
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1.250: a thousand and more, or one and a quarter
 PERCENT = re.compile(r"[%％]|(?<![a-z])(pct|perc|percent|percentage)(?![a-z])", re.IGNORECASE)

@@ -7,8 +7,8 @@ from unicodedata import normalize
 from memdet.data.formats.listing import Listing
 from memdet.data.formats.splits import FILLER, SPLIT_WORDS, words_of
 from memdet.data.formats.table_columns import BLANKS, PLAIN_SPLITS, Layout, Row, key_of
+from memdet.data.formats.values import is_set, shown
 from memdet.data.problems import LabelError
-from memdet.data.values import is_set, shown
 
 WORDS = SPLIT_WORDS | {"dev": "val", "evaluation": "val"}
 NO_SPLIT = BLANKS | {"unused", "unassigned", "ignore", "ignored", "exclude", "excluded", "skip"}

@@ -15,10 +15,10 @@ from charset_normalizer.utils import any_specified_encoding, iana_name
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
+from memdet.data.formats.values import shown
 from memdet.data.limits import MAX_LABEL_BYTES, MAX_NESTING, MAX_XML_BYTES, MAX_YAML_ALIASES, MAX_YAML_BYTES
 from memdet.data.problems import LabelError
-from memdet.data.values import shown
 
 PEEK_BYTES = 1 << 16
 KEYS_SHOWN = 12

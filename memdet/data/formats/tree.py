@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from memdet.data.decoding import IMAGE_SUFFIXES, REFUSED_SUFFIXES, images_among
 from memdet.data.formats.splits import SPLIT_ADVICE, Evidence, Mark, marks_of, split_in
+from memdet.data.images.decoding import IMAGE_SUFFIXES, REFUSED_SUFFIXES, images_among
 from memdet.data.limits import MAX_FILES
 from memdet.errors import DataError
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from memdet.data.collector import INVISIBLE
+from memdet.data.formats.collector import INVISIBLE
 from memdet.data.formats.tree import folded, stem_of
 
 # Eight hex digits, or a whole UUID. A date such as 20240115 is part of the user's own name.

@@ -4,16 +4,16 @@ import os
 import re
 from xml.etree.ElementTree import Element
 
-from memdet.data.collector import IGNORED, UNSUPPORTED_ADVICE, Collector, bounds
+from memdet.data.formats.collector import IGNORED, UNSUPPORTED_ADVICE, Collector, bounds
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.groups import Drawn, add_grouped
 from memdet.data.formats.image_sets import ImageSets
 from memdet.data.formats.names import declared_order
 from memdet.data.formats.text import peek, read_xml, unreadable
 from memdet.data.formats.tree import Tree
+from memdet.data.formats.values import is_set, to_number
 from memdet.data.formats.voc_masks import VocMasks
 from memdet.data.problems import LabelError
-from memdet.data.values import is_set, to_number
 
 PLACE_FORMAT = "line {}"
 CORNERS = ("xmin", "ymin", "xmax", "ymax")

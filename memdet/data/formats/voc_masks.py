@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from memdet.data.collector import Collector, ImageEntry
+from memdet.data.annotations.masks import crop_box, crop_to_rle
 from memdet.data.formats import masks
+from memdet.data.formats.collector import Collector, ImageEntry
 from memdet.data.formats.groups import Drawn
 from memdet.data.formats.mask_legend import VOID
 from memdet.data.formats.mask_objects import MaskObjects
 from memdet.data.formats.tree import Tree
-from memdet.data.masks import crop_box, crop_to_rle
 from memdet.data.problems import LabelError
 
 LEAST_IOU = 0.5  # of a box, and the bounds of its mask

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from memdet.data.collector import Collector, bounds
 from memdet.data.formats import yolo_config
 from memdet.data.formats import yolo_rows as rows
+from memdet.data.formats.collector import Collector, bounds
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.names import NAME_LISTS
 from memdet.data.formats.neighbours import leave_out_neighbours

@@ -8,13 +8,13 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import PurePath
 
-from memdet.data.collector import Collector, class_name
+from memdet.data.formats.collector import Collector, class_name
 from memdet.data.formats.text import read_lines
 from memdet.data.formats.tree import folded
+from memdet.data.formats.values import first_stray, shown
 from memdet.data.formats.yolo_config import Config
 from memdet.data.formats.yolo_rows import parse_line
 from memdet.data.problems import LabelError
-from memdet.data.values import first_stray, shown
 
 ADVICE = "Correct one, or name the right one in dataloader.dataset.class_list."
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from memdet.data.collector import UNSUPPORTED_ADVICE, Collector
+from memdet.data.formats.collector import UNSUPPORTED_ADVICE, Collector
 from memdet.data.formats.finder import ImageFinder
 from memdet.data.formats.names import name_lists
 from memdet.data.formats.splits import FILLER, SPLIT_WORDS, split_in
 from memdet.data.formats.text import peek, read_json, read_lines, read_yaml, unreadable
 from memdet.data.formats.tree import Tree, folded, stem_of
+from memdet.data.formats.values import shown, to_integer
 from memdet.data.problems import LabelError
-from memdet.data.values import shown, to_integer
 from memdet.errors import ConfigError
 
 USUAL_STEMS = ("data", "dataset", "obj")

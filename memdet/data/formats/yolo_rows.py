@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from memdet.data.collector import UNSUPPORTED_ADVICE
+from memdet.data.formats.collector import UNSUPPORTED_ADVICE
+from memdet.data.formats.values import to_integer, to_number
 from memdet.data.problems import LabelError
-from memdet.data.values import to_integer, to_number
 
 OVERSHOOT = 0.25  # how far outside 0 to 1 a value may lie and still be a fraction, to be clipped
 ROUNDING = 2e-3

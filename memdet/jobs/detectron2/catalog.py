@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from memdet.data.catalog import Registration, add_lookup
+from memdet.data.datasets.catalog import Registration, add_lookup
 from memdet.errors import DataError
 
 VALIDATION_WORDS = ("val", "valid", "validation", "test")

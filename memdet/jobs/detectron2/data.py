@@ -16,8 +16,8 @@ from detectron2.structures import BoxMode
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from memdet.config.lazy import arguments_of, literal
+from memdet.data.annotations.records import Records
 from memdet.data.prepare import PreparedData
-from memdet.data.records import Records
 from memdet.errors import ConfigError
 
 NAMES = {"train": "memdet_train", "val": "memdet_val"}

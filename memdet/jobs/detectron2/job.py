@@ -14,10 +14,10 @@ from detectron2.evaluation import inference_on_dataset
 from detectron2.structures import Instances
 from omegaconf import DictConfig, OmegaConf
 
-from memdet.config.foreign import AUGMENTATIONS, OWN_FOLDER
+from memdet.config.detectron2 import AUGMENTATIONS, OWN_FOLDER
 from memdet.config.selection import Resolved
 from memdet.config.settings import Settings
-from memdet.data.loader import choose_workers
+from memdet.data.loading.loader import choose_workers
 from memdet.data.prepare import PreparedData
 from memdet.engine.job import Job, Validation
 from memdet.errors import ConfigError, InputError

@@ -17,7 +17,7 @@ from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 
 from memdet.config.lazy import arguments_of
-from memdet.data.sampling import sample_seed
+from memdet.data.loading.sampling import sample_seed
 from memdet.distributed.comm import Communicator
 from memdet.errors import ConfigError, DataError, MemdetError
 from memdet.jobs.detectron2.model import Mapped

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
-from memdet.config.foreign import AUGMENTATIONS
+from memdet.config.detectron2 import AUGMENTATIONS
 from memdet.config.lazy import TARGET, to_plain
-from memdet.data.class_names import horizontal_pairs, vertical_pairs
+from memdet.data.augmentation.class_names import horizontal_pairs, vertical_pairs
 from memdet.errors import ConfigError
 
 BRIGHTEST_8_BIT = 255

@@ -12,7 +12,7 @@ from detectron2.modeling import GeneralizedRCNN, ROIHeads
 from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.jobs.detectron2.checkpointing import CurrentPass, batch_norms, make_recomputable, statistics_untouched
 from memdet.jobs.detectron2.lean_ops import apply_savings
 from memdet.models.protocol import Trainable
@@ -101,7 +101,7 @@ class Adapter(Trainable):
         # On the host: a hundred masks at a photograph's size can be larger than the whole training step.
         return model._postprocess([each.to("cpu") for each in found], inputs, [each.image_size for each in found])
 
-    def checked_target(self, target: Target) -> Target:
+    def checked_target(self, target: DeviceProfile) -> DeviceProfile:
         return checked_attention(target, self.device, self.savings.attention_shapes)
 
     def _begin(self, step: int) -> None:

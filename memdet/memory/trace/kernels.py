@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from memdet.execution import THIS_SYSTEM, Target
+from memdet.execution import THIS_SYSTEM, DeviceProfile
 from memdet.memory.trace.ledger import tensors_in
 from memdet.memory.trace.skipping import composite_kernel
 
@@ -39,7 +39,7 @@ FLASH_LARGEST_HEAD = 256
 FLASH_REFUSED_WITH_GRADIENTS = range(193, 225)  # on consumer cards; aten/native/transformers/cuda/sdp_utils.cpp
 
 
-def cuda_substitutes(target: Target, on_device: Callable[[Tensor], bool]) -> dict[Any, Kernel]:
+def cuda_substitutes(target: DeviceProfile, on_device: Callable[[Tensor], bool]) -> dict[Any, Kernel]:
     """Return replacements for the composite operators that choose by device."""
     return {
         aten.scaled_dot_product_attention.default: partial(_attention, target),
@@ -68,7 +68,9 @@ def as_on_cuda(substitutes: dict[Any, Kernel]) -> Iterator[None]:
         yield
 
 
-def attention_kernel(target: Target, dtype: torch.dtype, key_width: int, value_width: int, masked: bool = False) -> str:
+def attention_kernel(
+    target: DeviceProfile, dtype: torch.dtype, key_width: int, value_width: int, masked: bool = False
+) -> str:
     """Return `flash`, `memory-efficient` or `math`: what a card runs when it trains with heads of these widths."""
     ampere, half = target.capability >= (8, 0), dtype in (torch.float16, torch.bfloat16)
     flash_width = key_width <= FLASH_LARGEST_HEAD and key_width not in FLASH_REFUSED_WITH_GRADIENTS
@@ -79,14 +81,14 @@ def attention_kernel(target: Target, dtype: torch.dtype, key_width: int, value_w
     return "memory-efficient" if known_dtype and key_width % multiple == value_width % multiple == 0 else "math"
 
 
-def _has_flash(target: Target) -> bool:
+def _has_flash(target: DeviceProfile) -> bool:
     if target.system == THIS_SYSTEM and torch.cuda.is_available():
         return torch.backends.cuda.is_flash_attention_available()
     return target.system != "windows"  # whose wheels lack it, up to torch 2.14
 
 
 def _attention(
-    target: Target,
+    target: DeviceProfile,
     query: Tensor,
     key: Tensor,
     value: Tensor,

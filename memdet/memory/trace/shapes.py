@@ -35,7 +35,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class OpResult:
     leaves: list[Any]  # the flattened result, with a `Layout` for each tensor
     structure: pytree.TreeSpec
     largest: int  # elements in the largest result
@@ -43,10 +43,10 @@ class Outcome:
     flops: int
 
 
-_OUTCOMES: dict[Hashable, Outcome | None] = {}
+_OUTCOMES: dict[Hashable, OpResult | None] = {}
 
 
-def outcome_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome | None:
+def outcome_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpResult | None:
     """Return None where the meta device cannot tell."""
     key = (operator, _key(args), tuple(kwargs), _key(tuple(kwargs.values())), torch.get_default_dtype())
     if key not in _OUTCOMES:
@@ -81,7 +81,7 @@ def _to_meta(value: Any) -> Any:
     return None if isinstance(value, torch.Generator) else value
 
 
-def _infer(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+def _infer(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpResult:
     args, kwargs = pytree.tree_map(_to_meta, (args, kwargs))
     if any(argument.name == "device" and argument.kwarg_only for argument in operator._schema.arguments):
         kwargs["device"] = torch.device("meta")
@@ -93,7 +93,7 @@ def _infer(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outc
     outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     positions = {id(tensor): index for index, tensor in enumerate(inputs)} if operator._schema.is_mutable else {}
     formula = FLOP_FORMULAS.get(operator.overloadpacket)
-    return Outcome(
+    return OpResult(
         leaves=[
             Layout(leaf.shape, leaf.stride(), leaf.dtype, positions.get(id(leaf))) if isinstance(leaf, Tensor) else leaf
             for leaf in leaves

@@ -25,7 +25,7 @@ from memdet.memory.trace.blanks import (
     readable,
 )
 from memdet.memory.trace.ledger import tensors_in
-from memdet.memory.trace.shapes import FLOP_FORMULAS, Layout, Outcome, outcome_of
+from memdet.memory.trace.shapes import FLOP_FORMULAS, Layout, OpResult, outcome_of
 
 aten = torch.ops.aten
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
@@ -134,7 +134,7 @@ class Skipping(TorchDispatchMode):
         result = operator(*args, **kwargs) if traits.factory else _really(operator, args, kwargs, inputs)
         return result.zero_() if "empty" in traits.name else result  # the write that should fill it may be skipped
 
-    def _worth_computing(self, outcome: Outcome, traits: _Traits, inputs: list[Tensor]) -> bool:
+    def _worth_computing(self, outcome: OpResult, traits: _Traits, inputs: list[Tensor]) -> bool:
         if traits.heavy or outcome.largest > self.small:
             return False
         if traits.factory or not inputs:
@@ -150,7 +150,7 @@ class Skipping(TorchDispatchMode):
     def _all_small(self, tensors: list[Tensor]) -> bool:
         return all(tensor.numel() <= self.small for tensor in tensors)
 
-    def _pretend(self, outcome: Outcome, traits: _Traits, inputs: list[Tensor]) -> Any:
+    def _pretend(self, outcome: OpResult, traits: _Traits, inputs: list[Tensor]) -> Any:
         self.flops += outcome.flops
         leaves = [self._stand_in(leaf, traits, inputs) if isinstance(leaf, Layout) else leaf for leaf in outcome.leaves]
         return leaves[0] if outcome.structure.is_leaf() else pytree.tree_unflatten(leaves, outcome.structure)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.memory.footprint import ACTIVATIONS, WORKSPACE, Allocation, Recording
 from memdet.memory.trace.blanks import READABLE_ELEMENTS, direct_reads_guarded, replaced
 from memdet.memory.trace.kernels import as_on_cuda, cuda_substitutes
@@ -29,7 +29,7 @@ class Tracer(Skipping):
     that, unless the real run will be `metered` on the CPU, which takes a dispatch mode too.
     """
 
-    def __init__(self, target: Target, small: int = READABLE_ELEMENTS, metered: bool = False) -> None:
+    def __init__(self, target: DeviceProfile, small: int = READABLE_ELEMENTS, metered: bool = False) -> None:
         super().__init__(small)
         self.target = target
         self._sums_in_place = not (metered and target.device == "cpu")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memdet.execution import THIS_SYSTEM, Target
+from memdet.execution import THIS_SYSTEM, DeviceProfile
 from memdet.memory.trace.ledger import tensors_in
 from memdet.memory.trace.shapes import convolution_format
 from memdet.units import KIB, MIB, round_up
@@ -26,7 +26,7 @@ ASSUMED_PROCESSORS = 28  # of a card that is not in this machine: an RTX 3060's
 THREADS_PER_PROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536, (12, 0): 1536}
 
 
-def processors_of(target: Target) -> int:
+def processors_of(target: DeviceProfile) -> int:
     """Return the card's multiprocessors, by which some kernels size their buffers."""
     has_card = target.system == THIS_SYSTEM and torch.cuda.is_available()
     if has_card and torch.cuda.get_device_capability() == target.capability:
@@ -34,7 +34,7 @@ def processors_of(target: Target) -> int:
     return ASSUMED_PROCESSORS
 
 
-def cublas_bytes(target: Target) -> list[int]:
+def cublas_bytes(target: DeviceProfile) -> list[int]:
     """Return what cuBLAS and cuBLASLt keep for each thread that multiplies matrices (CublasHandlePool.cpp)."""
     return [32 * MIB if target.capability >= (9, 0) else 8 * MIB + 128 * KIB, MIB]
 
@@ -69,7 +69,7 @@ def operand_copies(name: str, args: Arguments) -> list[int]:
     return []
 
 
-def scratch_bytes(name: str, args: Arguments, result: Any, target: Target) -> list[int]:
+def scratch_bytes(name: str, args: Arguments, result: Any, target: DeviceProfile) -> list[int]:
     """Return the sizes of the buffers that an operator takes after its results, for the length of the call."""
     rule = _RULES.get(name)
     return [size for size in rule(args, result, target) if size] if rule else []
@@ -94,7 +94,7 @@ def _flash_backward(args: Arguments, *_: Any) -> list[int]:
     return [FP32_BYTES * rows, FP32_BYTES * rows * round_up(width, 32 if width <= 128 else 64)]
 
 
-def _efficient_forward(args: Arguments, result: Any, _: Target) -> list[int]:
+def _efficient_forward(args: Arguments, result: Any, _: DeviceProfile) -> list[int]:
     """Heads too wide for registers sum their output in fp32 (kernel_forward.h)."""
     is_wide = max(args[0].shape[-1], args[2].shape[-1]) > 128
     return [FP32_BYTES * result[0].numel()] if is_wide and result[0].dtype != torch.float32 else []
@@ -115,7 +115,7 @@ def _efficient_backward(args: Arguments, *_: Any) -> list[int]:
     return [FP32_BYTES * batch * heads * queries, FP32_BYTES * batch * heads * per_head]
 
 
-def _sum(args: Arguments, result: Tensor, target: Target) -> list[int]:
+def _sum(args: Arguments, result: Tensor, target: DeviceProfile) -> list[int]:
     """Only a sum across the rows of a table, such as a bias's gradient, needs a buffer worth counting."""
     table, summed = args[0], args[1] if len(args) > 1 else None
     if not summed or table.numel() <= 1:
@@ -126,7 +126,7 @@ def _sum(args: Arguments, result: Tensor, target: Target) -> list[int]:
     return [_column_sums_bytes(table.numel() // result.numel(), result.numel(), target)]
 
 
-def _column_sums_bytes(rows: int, columns: int, target: Target) -> int:
+def _column_sums_bytes(rows: int, columns: int, target: DeviceProfile) -> int:
     """Long columns are split among enough blocks to fill the card, each of which stores its partial sums.
 
     This is `setReduceConfig` of ATen/native/cuda/Reduce.cuh.
@@ -146,7 +146,7 @@ def _column_sums_bytes(rows: int, columns: int, target: Target) -> int:
     return FP32_BYTES * columns * splits * block_width * columns_per_thread if splits > 1 else 0
 
 
-def _convolution_backward(args: Arguments, result: Any, target: Target) -> list[int]:
+def _convolution_backward(args: Arguments, result: Any, target: DeviceProfile) -> list[int]:
     """The bias's gradient is a sum, which with channels last runs across rows."""
     upstream, bias_gradient = args[0], result[2]
     if bias_gradient is None or upstream.stride(1) != 1:
@@ -154,7 +154,7 @@ def _convolution_backward(args: Arguments, result: Any, target: Target) -> list[
     return [_column_sums_bytes(upstream.numel() // upstream.shape[1], upstream.shape[1], target)]
 
 
-def _layer_norm_backward(args: Arguments, result: Any, target: Target) -> list[int]:
+def _layer_norm_backward(args: Arguments, result: Any, target: DeviceProfile) -> list[int]:
     """Over very many short rows, the parameters' gradients are summed in two rounds (layer_norm_kernel.cu)."""
     upstream, weight_gradient = args[0], result[1]
     copies = _copies((upstream,))
@@ -179,12 +179,12 @@ def _nms(args: Arguments, *_: Any) -> list[int]:
     return [_bytes(args[0]), boxes * round_up(boxes, 64) // 8]  # sorted boxes, and a bit for each pair
 
 
-def _sort(_: Arguments, result: Any, __: Target) -> list[int]:
+def _sort(_: Arguments, result: Any, __: DeviceProfile) -> list[int]:
     values, indices = tensors_in(result)
     return [_bytes(indices), _bytes(values) + _bytes(indices)]  # the first order, and a radix sort's second buffers
 
 
-_RULES: dict[str, Callable[[Arguments, Any, Target], list[int]]] = {
+_RULES: dict[str, Callable[[Arguments, Any, DeviceProfile], list[int]]] = {
     "_scaled_dot_product_efficient_attention": _efficient_forward,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,

@@ -19,7 +19,7 @@ from memdet.models.rfdetr.spec import RfDetrSpec
 from memdet.models.rfdetr.weights import load_rfdetr
 from memdet.models.set_detector import SetDetector, exactly, sine_embedding
 from memdet.models.set_export import SetExporter
-from memdet.models.set_prediction import Objects, iou_aware_losses
+from memdet.models.set_prediction import Targets, iou_aware_losses
 
 NEVER = -1e4  # a logit whose sigmoid is exactly 0
 
@@ -110,7 +110,7 @@ class RfDetr(SetDetector):
         return RfDetrExporter(self)
 
     def criterion(
-        self, logits: Tensor, boxes: Tensor, objects: Objects, normalisers: Sequence[float]
+        self, logits: Tensor, boxes: Tensor, objects: Targets, normalisers: Sequence[float]
     ) -> dict[str, Tensor]:
         return iou_aware_losses(logits, boxes, objects, normalisers[0] * self._groups)
 

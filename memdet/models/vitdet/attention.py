@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from memdet.execution import KernelError, Target
+from memdet.execution import DeviceProfile, KernelError
 from memdet.models.vitdet.cpu_attention import position_bias, tiled_attention
 from memdet.models.vitdet.triton_attention import triton_attention
 
@@ -29,7 +29,7 @@ def windowed_attention(
     tables: tuple[Tensor, Tensor],
     window: int,
     padding: Tensor | None,
-    target: Target,
+    target: DeviceProfile,
 ) -> Tensor:
     """Attend within windows of side `window`, or globally if that is 0: from (B, tokens, 3C) to (B, tokens, C).
 
@@ -53,7 +53,12 @@ def windowed_attention(
 
 
 def grid_attention(
-    qkv: Tensor, heads: int, row_table: Tensor, column_table: Tensor, target: Target, shared: Tensor | None = None
+    qkv: Tensor,
+    heads: int,
+    row_table: Tensor,
+    column_table: Tensor,
+    target: DeviceProfile,
+    shared: Tensor | None = None,
 ) -> Tensor:
     """Attend within each grid of (B, H, W, 3C), and to the (B, 1, 3C) `shared` token. Return (B, H, W, C).
 
@@ -112,7 +117,7 @@ def _in_windows(
     tables: tuple[Tensor, Tensor],
     window: int,
     padding: Tensor | None,
-    target: Target,
+    target: DeviceProfile,
     shared: Tensor | None,
 ) -> Tensor:
     batch, height, width, channels = qkv.shape
@@ -135,7 +140,9 @@ def _by_offset(table: Tensor, side: int) -> Tensor:
     return resized_table(table, 2 * side - 1).unfold(0, side, 1).flip(-1)
 
 
-def _folded(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor, target: Target) -> Tensor:
+def _folded(
+    query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor, target: DeviceProfile
+) -> Tensor:
     height, width, head_width = by_row.shape[-1], by_column.shape[-1], query.shape[-1]
     spare = -(head_width + height + width) % KERNEL_ALIGNMENT
     rows = torch.eye(height, dtype=key.dtype, device=key.device)[:, None].expand(-1, width, -1)

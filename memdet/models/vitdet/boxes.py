@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from memdet.execution import Target
+from memdet.execution import DeviceProfile
 from memdet.models.overlap import LEAST_AREA, area, intersections
 
 LARGEST_LOG_SCALE = math.log(1000 / 16)  # Faster R-CNN's bound on how much a box may grow
@@ -85,7 +85,7 @@ def sample(
 
 
 def survivors(
-    boxes: Tensor, scores: Tensor, shifts: Tensor, counts: Sequence[Sequence[int]], iou: float, target: Target
+    boxes: Tensor, scores: Tensor, shifts: Tensor, counts: Sequence[Sequence[int]], iou: float, target: DeviceProfile
 ) -> tuple[Tensor, list[int]]:
     """Run NMS within each group, such as a level or a class, of each image.
 

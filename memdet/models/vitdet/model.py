@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.exporting import Exporter
 from memdet.models.inputs import PATCH, box_limits, in_batches, normalised_batch, upload_as
 from memdet.models.pretrained.sources import Pretrained
@@ -21,7 +21,7 @@ from memdet.models.vitdet.roi_heads import ROIHeads
 from memdet.models.vitdet.rpn import RPN
 from memdet.models.vitdet.self_check import AttentionShape, checked_attention
 from memdet.models.vitdet.spec import ViTDetSpec
-from memdet.models.vitdet.truth import Truth
+from memdet.models.vitdet.targets import Targets
 from memdet.models.vitdet.weights import load_vitdet
 from memdet.structures import Detections, Sample
 
@@ -109,7 +109,7 @@ class ViTDet(DetectionModel):
         self, samples: Sequence[Sample], normalisers: Sequence[float], execution: Execution
     ) -> dict[str, Tensor]:
         like = self.backbone.net.pos_embed
-        truth = Truth.of(samples, like, self.spec.balanced_sampling)
+        truth = Targets.of(samples, like, self.spec.balanced_sampling)
         images = [sample.image for sample in samples]
         pixels = normalised_batch(images, self.batch_key(samples[0]), like, self.spec.statistics)
         levels, tokens = self.backbone(pixels, execution, [sample.seed for sample in samples])
@@ -124,7 +124,7 @@ class ViTDet(DetectionModel):
     def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Detections]:
         return in_batches(lambda batch: self._detect(batch, execution), images, self._padded_size)
 
-    def checked_target(self, target: Target) -> Target:
+    def checked_target(self, target: DeviceProfile) -> DeviceProfile:
         spec, (height, width) = self.spec, self.spec.padded_size(*self.largest_input())
         grid, head_width = (height // PATCH, width // PATCH), spec.width // spec.heads
         windows = {spec.window_of(block) for block in range(spec.depth)}

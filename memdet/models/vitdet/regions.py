@@ -8,7 +8,7 @@ from torch import Tensor
 from memdet.models.overlap import paired_iou
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.spec import ViTDetSpec
-from memdet.models.vitdet.truth import Draw, Truth
+from memdet.models.vitdet.targets import Draw, Targets
 
 # From Cascade R-CNN (Cai and Vasconcelos 2018).
 STAGE_IOUS = (0.5, 0.6, 0.7)
@@ -26,7 +26,7 @@ class Regions:
     counted: Tensor  # (B, R) bool; the others only keep R independent of values
 
 
-def draw(spec: ViTDetSpec, proposals: Tensor, truth: Truth) -> Regions:
+def draw(spec: ViTDetSpec, proposals: Tensor, truth: Targets) -> Regions:
     """Return the first stage's RoIs, foreground first, from (B, P, 4) proposals."""
     sure_hits = truth.boxes
     if spec.jittered_rois:  # the objects' own boxes, which need no refining, would teach the regression nothing
@@ -43,7 +43,7 @@ def draw(spec: ViTDetSpec, proposals: Tensor, truth: Truth) -> Regions:
     return Regions(box_ops.take(boxes, chosen), objects.gather(1, chosen), foreground, counted)
 
 
-def refined(stage: int, deltas: Tensor, regions: Regions, truth: Truth) -> Regions:
+def refined(stage: int, deltas: Tensor, regions: Regions, truth: Targets) -> Regions:
     """Return the next stage's RoIs: this stage's boxes, matched again at a stricter IoU."""
     boxes = box_ops.clip(STAGE_CODERS[stage].decode(deltas.detach()[:, :, 0], regions.boxes), truth.limits)
     iou, objects, _ = box_ops.match(boxes, truth.boxes)
@@ -52,7 +52,9 @@ def refined(stage: int, deltas: Tensor, regions: Regions, truth: Truth) -> Regio
     return Regions(boxes, objects, foreground, foreground | truth.background(present, boxes))
 
 
-def box_losses(spec: ViTDetSpec, stage: int, logits: Tensor, deltas: Tensor, regions: Regions, truth: Truth) -> Tensor:
+def box_losses(
+    spec: ViTDetSpec, stage: int, logits: Tensor, deltas: Tensor, regions: Regions, truth: Targets
+) -> Tensor:
     """Return the classification and regression loss, (2,), as the sum of each image's own mean.
 
     Logits are (B, R, K + 1), and deltas (B, R, K, 4) or (B, R, 1, 4).

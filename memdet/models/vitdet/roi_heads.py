@@ -17,7 +17,7 @@ from memdet.models.vitdet.mask_targets import has_mask, mask_targets
 from memdet.models.vitdet.pooler import Pooler
 from memdet.models.vitdet.regions import STAGE_CODERS, STAGE_IOUS, Regions, box_losses, draw, refined
 from memdet.models.vitdet.spec import ViTDetSpec
-from memdet.models.vitdet.truth import Truth
+from memdet.models.vitdet.targets import Targets
 from memdet.structures import Detections
 
 MASKS_AT_ONCE = 128  # for each image of a batch
@@ -35,7 +35,7 @@ class ROIHeads(nn.Module):
         self.box_predictor = nn.ModuleList(predictors) if spec.cascade else predictors[0]
         self.mask_head = MaskHead(spec) if spec.masks else None
 
-    def losses(self, pooler: Pooler, proposals: Tensor, truth: Truth, execution: Execution) -> dict[str, Tensor]:
+    def losses(self, pooler: Pooler, proposals: Tensor, truth: Targets, execution: Execution) -> dict[str, Tensor]:
         """Return the sum over the images of each image's own mean."""
         drawn = regions = draw(self.spec, proposals, truth)
         losses: dict[str, Tensor] = {}
@@ -128,7 +128,9 @@ class ROIHeads(nn.Module):
         places = [start + np.arange(length) for start, length in zip(totals.cumsum() - totals, lengths, strict=True)]
         return order[upload(np.concatenate(places), order.device)], lengths.tolist()
 
-    def _mask_loss(self, head: MaskHead, pooler: Pooler, drawn: Regions, truth: Truth, execution: Execution) -> Tensor:
+    def _mask_loss(
+        self, head: MaskHead, pooler: Pooler, drawn: Regions, truth: Targets, execution: Execution
+    ) -> Tensor:
         """The loss on the foreground RoIs whose object has a mask."""
         masked = has_mask(truth.samples, truth.classes.shape[1])
         most = self.spec.foreground_rois if masked.any() else 0

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memdet.execution import Target
+from memdet.execution import DeviceProfile
 from memdet.models.inputs import upload_as, wide
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.layers import start_small
 from memdet.models.vitdet.pyramid import STRIDES
 from memdet.models.vitdet.spec import NEGATIVE_IOU, ViTDetSpec
-from memdet.models.vitdet.truth import Draw, Truth
+from memdet.models.vitdet.targets import Draw, Targets
 
 # As in detectron2's configs/common/models/mask_rcnn_fpn.py.
 ASPECT_RATIOS = (0.5, 1.0, 2.0)
@@ -94,10 +94,14 @@ class RPN(nn.Module):
         deltas, references, logits, level_numbers = (torch.cat(part, 1) for part in zip(*parts, strict=True))
         return CODER.decode(deltas, references), logits, level_numbers[0]
 
-    def propose(self, levels: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, target: Target) -> Tensor:
+    def propose(
+        self, levels: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, target: DeviceProfile
+    ) -> Tensor:
         return self.select(self.candidates(levels, anchors), anchors, limits, target)
 
-    def select(self, candidates: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, target: Target) -> Tensor:
+    def select(
+        self, candidates: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, target: DeviceProfile
+    ) -> Tensor:
         """Return the proposals, (B, P, 4), best first. Where NMS leaves too few, empty boxes follow."""
         boxes, logits, level_numbers = candidates
         boxes, shifts = box_ops.clip(boxes, limits), level_numbers * (limits.amax(2) + 1)
@@ -107,7 +111,9 @@ class RPN(nn.Module):
         order = torch.where(kept, logits, -torch.inf).argsort(dim=1, descending=True, stable=True)
         return box_ops.take(boxes * kept[..., None], order[:, : self.spec.post_nms_topk[not self.training]])
 
-    def losses(self, levels: Sequence[Tensor], anchors: Tensor, truth: Truth, target: Target) -> dict[str, Tensor]:
+    def losses(
+        self, levels: Sequence[Tensor], anchors: Tensor, truth: Targets, target: DeviceProfile
+    ) -> dict[str, Tensor]:
         """Return the sum over the images. Only sampled anchors have a gradient, so only they are run with one."""
         chosen, positive, counted, wanted = self._draw(anchors, truth, target)
         images = torch.arange(len(chosen), device=chosen.device)[:, None].expand_as(chosen)
@@ -123,7 +129,7 @@ class RPN(nn.Module):
     def _counts(self, anchors: Sequence[Tensor]) -> list[int]:
         return [min(self.spec.pre_nms_topk[not self.training], level.shape[0]) for level in anchors]
 
-    def _draw(self, anchors: Tensor, truth: Truth, target: Target) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _draw(self, anchors: Tensor, truth: Targets, target: DeviceProfile) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the sampled anchors, (B, S), which are positive, which count, and their wanted deltas, (B, S, 4)."""
         if target.device == "cpu":  # it would pay for filling every image up to the objects of the most crowded
             own = zip(truth.boxes, truth.samples, strict=True)

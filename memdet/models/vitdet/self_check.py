@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from memdet.execution import DTYPES, Attention, Target
+from memdet.execution import DTYPES, Attention, DeviceProfile
 from memdet.models.vitdet.attention import windowed_attention
 
 # Of a result's largest value. Rounding stays well below these, and a wrong kernel lands far above.
@@ -51,7 +51,7 @@ VITDET_B = AttentionShape(), AttentionShape(window=14)
 
 
 def self_checks(
-    target: Target, device: torch.device, shapes: Collection[AttentionShape] = VITDET_B, training: bool = True
+    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape] = VITDET_B, training: bool = True
 ) -> list[SelfCheck]:
     """Try the Triton kernel and the folded form, best first. Running out of memory is the only failure that raises.
 
@@ -62,8 +62,8 @@ def self_checks(
 
 
 def checked_attention(
-    target: Target, device: torch.device, shapes: Collection[AttentionShape], training: bool = True
-) -> Target:
+    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool = True
+) -> DeviceProfile:
     """Return the target with the form that it names, or the best one for `auto`, and say why if that does not work."""
     if target.attention == "chunked" or not shapes:
         return target
@@ -81,7 +81,7 @@ def checked_attention(
 
 
 def attention_pass(
-    shape: AttentionShape, target: Target, device: torch.device, training: bool = True, images: int = 1
+    shape: AttentionShape, target: DeviceProfile, device: torch.device, training: bool = True, images: int = 1
 ) -> Callable[[], list[Tensor]]:
     """Return a function that gives the output, and in training the gradients, for the same random inputs each time."""
     generator, width = torch.Generator().manual_seed(0), shape.heads * shape.head_width
@@ -116,7 +116,7 @@ def least_seconds(run: Callable[[], object], device: torch.device, repeats: int 
 
 
 def _check_folded(
-    target: Target, device: torch.device, shapes: Collection[AttentionShape], training: bool
+    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
 ) -> SelfCheck:
     # Which fused kernel accepts it depends on the sides of what attends together, not on how many do.
     grids = {AttentionShape((s.window, s.window) if s.window else s.grid, 0, 2, s.head_width) for s in shapes}
@@ -126,7 +126,7 @@ def _check_folded(
 
 
 def _check_triton(
-    target: Target, device: torch.device, shapes: Collection[AttentionShape], training: bool, rival: Attention
+    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool, rival: Attention
 ) -> SelfCheck:
     if reason := _triton_obstacle(target, device):
         return SelfCheck("triton", False, reason=reason)
@@ -146,7 +146,7 @@ def _check_triton(
     return replace(check, passed=False, times=times, reason=reason)
 
 
-def _triton_obstacle(target: Target, device: torch.device) -> str:
+def _triton_obstacle(target: DeviceProfile, device: torch.device) -> str:
     if find_spec("triton") is None:
         return "Triton is not installed; `pip install memdet[triton]` adds it"
     if device.type != "cuda":
@@ -158,7 +158,7 @@ def _triton_obstacle(target: Target, device: torch.device) -> str:
     return "it is made for bf16 and fp16" if target.precision == "fp32" and target.attention != "triton" else ""
 
 
-def _missing_build_tool(target: Target) -> str:
+def _missing_build_tool(target: DeviceProfile) -> str:
     """Triton builds a small C module to launch each kernel. On Windows it brings its own tools for that."""
     if target.system == "windows" or os.environ.get("TRITON_INTERPRET") == "1":
         return ""
@@ -171,7 +171,9 @@ def _missing_build_tool(target: Target) -> str:
 
 
 @torch.inference_mode(False)
-def _compared(target: Target, device: torch.device, shapes: Collection[AttentionShape], training: bool) -> SelfCheck:
+def _compared(
+    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
+) -> SelfCheck:
     errors = []
     for shape in shapes:
         expected = attention_pass(shape, replace(target, attention="chunked"), device, training)()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from memdet.execution import Execution, Target
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.inputs import PATCH, upload
 from memdet.models.vitdet.attention import windowed_attention
 from memdet.models.vitdet.layers import NORM_EPS
@@ -31,7 +31,7 @@ class Attention(nn.Module):
         self.rel_pos_h = nn.Parameter(torch.zeros(2 * (window or grid) - 1, width // heads))
         self.rel_pos_w = nn.Parameter(torch.zeros(2 * (window or grid) - 1, width // heads))
 
-    def forward(self, tokens: Tensor, grid: tuple[int, int], target: Target) -> Tensor:
+    def forward(self, tokens: Tensor, grid: tuple[int, int], target: DeviceProfile) -> Tensor:
         tables = self.rel_pos_h, self.rel_pos_w
         return self.proj(
             windowed_attention(self.qkv(tokens), grid, self.heads, tables, self.window, self.qkv.bias, target)
@@ -51,14 +51,14 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, tokens: Tensor, grid: tuple[int, int], attending: Images, mixing: Images, target: Target
+        self, tokens: Tensor, grid: tuple[int, int], attending: Images, mixing: Images, target: DeviceProfile
     ) -> Tensor:
         """`attending` and `mixing` are the images that drop path lets through each branch."""
         attend, mix = target.kernel(Block._attend), target.kernel(Block._mix)
         tokens = self._add(tokens, attending, lambda kept: attend(self, kept, grid, target))
         return self._add(tokens, mixing, lambda kept: mix(self, kept))
 
-    def _attend(self, tokens: Tensor, grid: tuple[int, int], target: Target) -> Tensor:
+    def _attend(self, tokens: Tensor, grid: tuple[int, int], target: DeviceProfile) -> Tensor:
         return self.attn(self.norm1(tokens), grid, target)
 
     def _mix(self, tokens: Tensor) -> Tensor:

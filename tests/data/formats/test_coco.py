@@ -6,7 +6,7 @@ from label_files import SCENES, TRIANGLE, coco_content, kinds, scenes_of, write,
 from pycocotools import mask as coco_mask
 
 from memdet import load_dataset
-from memdet.data.checks import check_dataset
+from memdet.data.checks.labels import check_dataset
 from memdet.errors import DataError
 
 

@@ -12,9 +12,9 @@ from label_files import SCENES, WRITERS, Scene, kinds, scenes_of, write, write_c
 from tool_exports import EXPORTS
 
 from memdet import load_dataset
-from memdet.data.catalog import read_dataset
-from memdet.data.checks import check_dataset
-from memdet.data.summary import summarise
+from memdet.data.checks.labels import check_dataset
+from memdet.data.checks.statistics import summarise
+from memdet.data.datasets.catalog import read_dataset
 from memdet.errors import DataError
 
 every_format = pytest.mark.parametrize("format", WRITERS)

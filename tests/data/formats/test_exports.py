@@ -8,7 +8,7 @@ from label_files import SCENES, WRITERS, kinds, scenes_of, write, write_image
 from tool_exports import EXPORTS, create_ml_entry, csv_text, studio_task
 
 from memdet import load_dataset
-from memdet.data.checks import check_dataset
+from memdet.data.checks.labels import check_dataset
 from memdet.data.formats import READERS
 from memdet.data.options import CHOICES
 from memdet.errors import DataError

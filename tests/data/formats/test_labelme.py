@@ -10,7 +10,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from memdet import load_dataset
-from memdet.data.checks import check_dataset
+from memdet.data.checks.labels import check_dataset
 from memdet.errors import DataError
 
 

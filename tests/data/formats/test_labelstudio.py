@@ -7,7 +7,7 @@ from pycocotools import mask as coco_mask
 from tool_exports import studio_min, studio_task
 
 from memdet import load_dataset
-from memdet.data.checks import check_dataset
+from memdet.data.checks.labels import check_dataset
 from memdet.errors import DataError
 
 A = SCENES[0]

@@ -8,7 +8,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from memdet import load_dataset
-from memdet.data.checks import check_dataset
+from memdet.data.checks.labels import check_dataset
 from memdet.errors import DataError
 
 FIRST, SECOND, THIRD = [4, 6, 20, 18], [24, 3, 36, 12], [24, 16, 30, 27]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from label_files import Scene, kinds, voc_text, write
 
 from memdet import load_dataset
-from memdet.data.collector import Collector
+from memdet.data.formats.collector import Collector
 from memdet.data.formats.text import read_text
 from memdet.data.options import DatasetOptions
 from memdet.errors import DataError

@@ -5,8 +5,8 @@ from label_files import SCENES, WRITERS, kinds, scenes_of, write, write_image
 from tool_exports import EXPORTS
 
 from memdet import load_dataset
-from memdet.data.catalog import read_dataset
-from memdet.data.checks import check_dataset
+from memdet.data.checks.labels import check_dataset
+from memdet.data.datasets.catalog import read_dataset
 
 FORMATS = WRITERS | {name: EXPORTS[name] for name in ("cvat", "createml", "csv")}
 

@@ -13,7 +13,7 @@ from memdet.config import PRESETS, LazyCall, load_config, load_preset
 from memdet.config.lazy import to_plain
 from memdet.config.presets import configs_folder
 from memdet.config.selection import Selection, resolve
-from memdet.data.demo import write_scenes
+from memdet.data.datasets.demo import write_scenes
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, DataError, MemdetError, WeightsError
 from memdet.jobs.build import open_job

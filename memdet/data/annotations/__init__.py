@@ -1,0 +1,1 @@
+"""Labels in memory: records, masks and their encodings."""

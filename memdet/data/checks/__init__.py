@@ -1,0 +1,1 @@
+"""What `memdet check` and training find out about a dataset before the first step."""

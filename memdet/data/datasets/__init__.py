@@ -1,0 +1,1 @@
+"""Datasets by path or by name, and the choice of their classes."""

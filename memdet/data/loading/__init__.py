@@ -1,0 +1,1 @@
+"""The stream of training batches, of whole images or of tiles."""

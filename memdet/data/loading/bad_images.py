@@ -1,0 +1,41 @@
+"""Images that passed the checks, and can no longer be read when a run comes to them."""
+
+import logging
+
+from memdet.data.images.reading import ImageError
+from memdet.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+NAMED_AT_MOST = 10
+
+
+class BadImages:
+    """Skips and counts them, as `dataloader.dataset.skip_bad_images` asks, or stops the run."""
+
+    def __init__(self, skip: bool) -> None:
+        self.skip = skip
+        self.errors: dict[str, ImageError] = {}  # by file
+
+    def meet(self, error: ImageError) -> None:
+        if not self.skip:
+            raise DataError(
+                f"{error} It was sound when the run began. Put it back, or set "
+                "dataloader.dataset.skip_bad_images=True, and go on with --resume."
+            ) from None
+        if error.path not in self.errors:
+            self.errors[error.path] = error
+            if len(self.errors) <= NAMED_AT_MOST:
+                logger.warning("Skipped an image that can no longer be read (%d so far): %s", len(self.errors), error)
+
+    def report(self) -> None:
+        if self.errors:
+            logger.warning(
+                "Images skipped in this run, as dataloader.dataset.skip_bad_images asks: %d.", len(self.errors)
+            )
+
+    def none_left(self, purpose: str) -> DataError:
+        return DataError(
+            f"The {purpose} images can no longer be read, such as {next(reversed(self.errors.values()))} "
+            "Is their drive still there? Go on with --resume once it is."
+        )

@@ -1,0 +1,1 @@
+"""Which images train, validate and test, so that the scores are honest."""
