@@ -50,11 +50,15 @@ def write_text(path: Path, text: str) -> None:
 
 def write_image(path: Path, image: "Image", format: str, **options: Any) -> None:
     """Takes the options of Pillow's `save`."""
-    # Encoded in memory: given a file, Pillow's encoders do not notice that their last write was cut short.
+    with replacing(path) as partial:
+        partial.write_bytes(encode_image(image, format, **options))
+
+
+def encode_image(image: "Image", format: str, **options: Any) -> bytes:
+    """Encode in memory: given a file, Pillow's encoders do not notice that their last write was cut short."""
     encoded = io.BytesIO()
     image.save(encoded, format, **options)
-    with replacing(path) as partial:
-        partial.write_bytes(encoded.getbuffer())
+    return encoded.getvalue()
 
 
 def cause_of(error: BaseException) -> str:

@@ -13,10 +13,11 @@ from memdet.config.selection import PathOrName
 from memdet.data.images.reading import Pixels, read_image, read_pixels
 from memdet.errors import InputError
 from memdet.exporters import to_detectron2, to_onnx, to_transformers
-from memdet.exporters.destination import require_free, staging
+from memdet.exporters.staging import staging
 from memdet.files import put_in_place
 from memdet.inference.detector import Detector
 from memdet.inference.onnx_model import OnnxModel, require_packages
+from memdet.manifest import Manifest
 from memdet.runs.layout import EXAMPLE_FILE, FORMAT_VERSION
 
 LIBRARIES = {"transformers": to_transformers, "detectron2": to_detectron2}
@@ -61,7 +62,8 @@ def export(
         require_packages(*to_onnx.PACKAGES)
         output = output / "model.onnx" if output.is_dir() else output
     writer, destination = (to_onnx, output.parent) if is_onnx else (LIBRARIES[format], output)
-    require_free(writer.files_of(output), lambda: writer.earlier_export(output), overwrite)
+    manifest = Manifest(destination, "export", overwrite)
+    manifest.require_free(writer.files_of(output))
 
     logger.info("Exporting %s.", detector.describe())
     rule = detector.pixel_rule
@@ -76,6 +78,8 @@ def export(
             notes = writer.write(exporter, staged, detector.classes, pixels)
         destination.mkdir(parents=True, exist_ok=True)
         files = [destination / file.name for file in sorted(staged.iterdir()) if file.is_file()]
+        for file in files:
+            manifest.record(file, staged / file.name)
         for file in files:
             put_in_place(staged / file.name, file)
     if rule.bands or not isinstance(rule.levels, str):

@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for key, text in OPTION_FLAGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", choices=CHOICES.get(key), help=text)
     parser.add_argument("--output", type=Path, metavar="PATH", help="a folder, .jpg or .png for the sheet of samples")
+    parser.add_argument("--overwrite", action="store_true", help="also replace a file that memdet did not write")
     parser.add_argument("--all", action="store_true", help=f"list every problem, not {SHOWN_PER_KIND} of each kind")
     parser.add_argument("--json", action="store_true", help="print only JSON, with every problem")
 
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(json.dumps(summarise(Dataset([], {}, "unknown", source, []), [problem]), indent=2))
         raise
     val_sources = [os.path.abspath(source) for source in arguments.val_data or ()]
-    sheet = sheet_path([*(dataset.joined or [dataset.source]), *val_sources], arguments.output)
+    sheet = sheet_path([*(dataset.joined or [dataset.source]), *val_sources], arguments.output, arguments.overwrite)
     survey = survey_images(dataset, progress=True)
     splitting = split_images(survey)
     problems = [*check_dataset(dataset, survey), *splitting.problems]

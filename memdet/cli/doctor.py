@@ -2,20 +2,18 @@
 
 import argparse
 import json
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from memdet.errors import InputError
-from memdet.files import write_text
+from memdet.manifest import Manifest
 
 if TYPE_CHECKING:
     from memdet.api.doctor import Part
 
 DEFAULT_OUTPUT = "memdet-doctor.txt"
 TITLE = "Written by memdet doctor --measure"
-OWN_START = re.compile(rb'(\{\s*"title": ")?' + TITLE.encode())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", metavar="FILE", help=f"the report of --measure, as text or .json; by default {DEFAULT_OUTPUT}"
     )
+    parser.add_argument("--overwrite", action="store_true", help="also replace a file that memdet did not write")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None and not arguments.measure:
         raise InputError("--output is for the report of --measure. Give both.")
-    path = _claim(Path(arguments.output or DEFAULT_OUTPUT).expanduser()) if arguments.measure else None
+    path = None
+    if arguments.measure:
+        path = _claim(Path(arguments.output or DEFAULT_OUTPUT).expanduser().resolve(), arguments.overwrite)
     from memdet.api.doctor import examine
 
     parts = []
@@ -47,14 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _claim(path: Path) -> Path:
+def _claim(path: Path, overwrite: bool) -> Path:
     """Refuse now what could not be written in the end, and any file but an earlier report."""
     try:
-        if path.is_file():
-            with path.open("rb") as file:
-                start = file.read(100)
-        if path.exists() and not (path.is_file() and (not start or OWN_START.match(start))):
-            raise InputError(f"{path} exists, and is no report of memdet doctor. Give --output another file.")
+        Manifest(path.parent, "doctor", overwrite).require_free([path])
         path.parent.mkdir(parents=True, exist_ok=True)
         _write(path, [], "Unfinished.")
     except OSError as error:
@@ -67,7 +64,7 @@ def _write(path: Path, parts: list["Part"], verdict: str) -> None:
         text = json.dumps({"title": TITLE, "parts": list(map(asdict, parts)), "verdict": verdict}, indent=2)
     else:
         text = "\n".join([f"{TITLE}\n", *map(_describe, parts), verdict])
-    write_text(path.resolve(), f"{text}\n")
+    Manifest(path.parent, "doctor").write_text(path, f"{text}\n")
 
 
 def _describe(part: "Part") -> str:

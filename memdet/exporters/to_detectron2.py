@@ -12,7 +12,6 @@ from torch import Tensor
 
 from memdet.errors import InputError, MemdetError
 from memdet.exporters.comparison import require_agreement
-from memdet.exporters.destination import SEAL_KEY, seal, sealed_files
 from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter
 from memdet.runs.own_class import is_built_in, name_of
@@ -24,25 +23,13 @@ def files_of(folder: Path) -> list[Path]:
     return [folder / "model.pth", folder / "config.py"]
 
 
-def earlier_export(folder: Path) -> list[Path]:
-    checkpoint, config = files = files_of(folder)
-    stored = _read(checkpoint)
-    if SEAL_KEY in stored:
-        return sealed_files(checkpoint, stored[SEAL_KEY])
-    # Release 0.1.0 left no seal. Its config is known by both ends, and by naming no dataset yet.
-    text = config.read_text(encoding="utf-8")
-    is_ours = text.startswith('"""A ViTDet trained with memdet') and text.endswith("(broadcast_buffers=False),\n)\n")
-    return files if is_ours and 'names="???"' in text and list(stored) == ["model"] else []
-
-
 def write(exporter: Exporter, folder: Path, classes: Sequence[str], image: NDArray[np.uint8]) -> list[str]:
     """Write both files, check them on the image, and return notes for the user."""
     checkpoint, config = files_of(folder)
     exporter.write_library_config(folder, classes)
     tensors = exporter.library_tensors()
-    content = {"model": tensors, SEAL_KEY: seal(folder)}
     with checkpoint.open("wb") as file:  # given a path, torch does not say why a write failed
-        torch.save(content, file)
+        torch.save({"model": tensors}, file)
 
     if reason := _why_unavailable():
         if not is_built_in(kind := type(exporter.model)):

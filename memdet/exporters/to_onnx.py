@@ -44,12 +44,6 @@ def files_of(path: Path) -> list[Path]:
     return [path, path.with_name(f"{path.name}.data")]  # weights beyond protobuf's 2 GiB go into the second
 
 
-def earlier_export(path: Path) -> list[Path]:
-    import onnx
-
-    return files_of(path) if onnx.load(path, "protobuf", load_external_data=False).producer_name == PRODUCER else []
-
-
 def write(
     exporter: Exporter, path: Path, about: Mapping[str, Any], image: NDArray[np.uint8], options: Options
 ) -> list[str]:

@@ -1,6 +1,5 @@
 """A folder for `from_pretrained`, checked through the pipeline that its users will call."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 from torchvision.ops import clip_boxes_to_image
 
 from memdet.errors import MemdetError
 from memdet.exporters.comparison import describe_likeness, require_agreement
-from memdet.exporters.destination import SEAL_KEY, seal, sealed_files
 from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter
 from memdet.structures import Detections
@@ -28,17 +25,6 @@ def files_of(folder: Path) -> list[Path]:
     return [folder / name for name in ("model.safetensors", "config.json", "preprocessor_config.json")]
 
 
-def earlier_export(folder: Path) -> list[Path]:
-    weights, config, _ = files = files_of(folder)
-    with safe_open(weights, "pt") as stored:
-        if found := (stored.metadata() or {}).get(SEAL_KEY):
-            return sealed_files(weights, found)
-    # Release 0.1.0 left no seal, but neither the weights' type, which a model's `save_pretrained` always records.
-    stated = json.loads(config.read_text(encoding="utf-8"))
-    is_ours = stated["model_type"] == "yolos" and stated["transformers_version"].startswith("5.")
-    return files if is_ours and not (stated.get("dtype") or stated.get("torch_dtype")) else []
-
-
 def write(exporter: Exporter, folder: Path, classes: Sequence[str], image: NDArray[np.uint8]) -> list[str]:
     """Write the folder, check it on the image, and return notes for the user."""
     from transformers import pipeline
@@ -47,7 +33,7 @@ def write(exporter: Exporter, folder: Path, classes: Sequence[str], image: NDArr
     weights, *_ = files_of(folder)
     exporter.write_library_config(folder, classes)
     tensors = exporter.library_tensors()
-    weights.write_bytes(save(tensors, metadata={"format": "pt", SEAL_KEY: seal(folder)}))
+    weights.write_bytes(save(tensors, metadata={"format": "pt"}))
 
     library_logging.disable_progress_bar()
     detector = pipeline("object-detection", model=str(folder), device="cpu")

@@ -4,23 +4,21 @@ import csv
 import itertools
 import json
 import logging
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
-
-from PIL import Image
 
 from memdet.data.annotations.orientation import as_stored
 from memdet.data.images.reading import upright_size
 from memdet.errors import InputError, MemdetError
-from memdet.files import NO_ROOM, cause_of, replacing, write_image
+from memdet.files import NO_ROOM, cause_of
 from memdet.inference.clip import Clip
 from memdet.inference.result import Detection, Result
-from memdet.inference.video import VideoWriter, comment_of, has_pyav
+from memdet.inference.video import VideoWriter, has_pyav
+from memdet.manifest import Manifest
 
 PREDICTIONS_FILE = "predictions.json"
 COCO_RESULTS_FILE = "coco_results.json"
@@ -28,17 +26,7 @@ COCO_IMAGES_FILE = "coco_images.json"
 TABLE_FILE = "detections.csv"
 DRAWN_FOLDER = "drawn"
 JPEG_QUALITY = 90
-SIGNATURE = b"Drawn by memdet"  # the comment in a drawn picture or video
-# The first two lines of each file as memdet writes it.
-OWN_HEADS = {
-    PREDICTIONS_FILE: rb'\[\s+(\]|\{"file": .*"detections": \[)',
-    COCO_RESULTS_FILE: rb'\[\s+(\]|\{"image_id": .*, "category_id": )',
-    COCO_IMAGES_FILE: rb'\{"info": \{\}, "categories": .*, "annotations": \[\], "images": \[\s',
-}
-HEAD_BYTES = 2**24
 COLUMNS = ("file", "frame", "time", "label", "class_id", "score", "x0", "y0", "x1", "y1")
-# A spreadsheet that saves the table drops these quotes, and the file is then the user's.
-TABLE_HEAD = ",".join(f'"{name}"' for name in COLUMNS).encode("utf-8-sig")
 # Where a spreadsheet may begin a cell, whatever its separator, and would take what follows for a formula.
 FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@－＝＋＠])""")
 
@@ -78,19 +66,19 @@ class OutputFolder:
         table: bool = False,
         overwrite: bool = False,
     ) -> None:
-        if not overwrite:
-            refuse_others_files(folder)
+        # `eval` writes the same files as `predict`, and either may replace the other's.
+        self._manifest = Manifest(folder, "predict", overwrite)
+        self._manifest.require_free(folder / name for name in (PREDICTIONS_FILE, COCO_RESULTS_FILE, COCO_IMAGES_FILE))
         self.folder, self._classes, self._draw = folder, classes, draw
         self._category_ids = range(len(classes)) if category_ids is None else category_ids
         self._files, self._streams, self._clip = ExitStack(), ExitStack(), ExitStack()
         self._video: tuple[Clip, VideoWriter, str] | None = None  # the one that is being drawn, and the drawing's name
-        self._has_table = table and (overwrite or _is_free(folder / TABLE_FILE))
+        self._has_table = table and self._manifest.is_free(folder / TABLE_FILE)
         if table and not self._has_table:
             logger.warning("%s was not written by memdet, so it stays. --overwrite replaces it.", folder / TABLE_FILE)
         self._numbers = itertools.count(1)
         self._drawn_names: set[str] = set()
         self._stems: Counter[str] = Counter()
-        self._listed = _listed_drawings(folder) if draw else set()
         self._has_results = False
 
     def __enter__(self) -> "OutputFolder":
@@ -152,19 +140,19 @@ class OutputFolder:
         return self._streams.enter_context(json_list(self._stream(name, encoding="utf-8"), before, after))
 
     def _stream(self, name: str, **options: Any) -> TextIO:
-        partial = self._files.enter_context(replacing(self.folder / name))
+        partial = self._files.enter_context(self._manifest.replacing(self.folder / name))
         return self._streams.enter_context(partial.open("w", **options))
 
     def _save_drawing(self, result: Result) -> str:
         if result.time is None or not has_pyav():  # an animation is read without it
             name = self._free_name(result, ".jpg")
-            write_image(self.folder / name, result.draw(), "JPEG", quality=JPEG_QUALITY, comment=SIGNATURE)
+            self._manifest.write_image(self.folder / name, result.draw(), "JPEG", quality=JPEG_QUALITY)
             return name
         if self._video is None or self._video[0] is not result.video:
             self._clip.close()
             name = self._free_name(result, ".mp4")
-            partial = self._clip.enter_context(replacing(self.folder / name))
-            writer = VideoWriter(partial, result.video, (result.width, result.height), SIGNATURE.decode())
+            partial = self._clip.enter_context(self._manifest.replacing(self.folder / name))
+            writer = VideoWriter(partial, result.video, (result.width, result.height))
             self._clip.callback(writer.close)
             self._video = result.video, writer, name
         _, writer, name = self._video
@@ -177,7 +165,7 @@ class OutputFolder:
             self._stems[stem + suffix] += 1
             number = self._stems[stem + suffix]
             name = f"{DRAWN_FOLDER}/{stem}{f'-{number}' * (number > 1)}{suffix}"
-            if name.casefold() not in self._drawn_names and (name in self._listed or _is_free(self.folder / name)):
+            if name.casefold() not in self._drawn_names and self._manifest.is_free(self.folder / name):
                 self._drawn_names.add(name.casefold())
                 return name
 
@@ -189,46 +177,7 @@ class OutputFolder:
             raise MemdetError(f"{error.filename or self.folder} could not be written: {cause_of(error)}.") from error
 
 
-def refuse_others_files(folder: Path) -> None:
-    # Other tools write COCO results in the same form, so those are ours only beside our list of images.
-    for name in OWN_HEADS:
-        witnesses = (name, COCO_IMAGES_FILE) if name == COCO_RESULTS_FILE else (name,)
-        if os.path.lexists(folder / name) and not all(_is_own(folder / witness) for witness in witnesses):
-            raise InputError(f"{folder / name} was not written by memdet. Choose another --output, or add --overwrite.")
-
-
-def _is_own(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return bool(re.match(OWN_HEADS[path.name], file.readline(HEAD_BYTES) + file.readline(HEAD_BYTES)))
-    return False
-
-
-def _is_free(path: Path) -> bool:
-    if not os.path.lexists(path):
-        return True
-    if path.suffix == ".mp4":
-        return comment_of(path) == SIGNATURE.decode()
-    with suppress(OSError, Image.DecompressionBombError), path.open("rb") as file:
-        if path.name == TABLE_FILE:
-            return file.read(len(TABLE_HEAD)) == TABLE_HEAD
-        return Image.open(file, formats=["JPEG"]).info.get("comment") == SIGNATURE
-    return False
-
-
 def _row(result: Result, item: Detection) -> list[Any]:
     file, label = (FORMULA.sub(r"\1'", text) for text in (result.file or "", item.label))
     box = (round(side, 2) for side in item.box)
     return [file, result.frame, result.time, label, item.class_id, round(item.score, 4), *box]
-
-
-def _listed_drawings(folder: Path) -> set[str]:
-    """Release 0.1.0 did not sign its drawings. They are those that its predictions.json lists, if unchanged since."""
-    listing, names = folder / PREDICTIONS_FILE, set()
-    if _is_own(listing):
-        with listing.open("rb") as file:
-            for line in file:
-                with suppress(OSError, ValueError, KeyError, TypeError):
-                    name = json.loads(line.rstrip(b",\r\n"))["drawn"]
-                    if name.endswith(".jpg") and (folder / name).stat().st_mtime_ns <= listing.stat().st_mtime_ns:
-                        names.add(name)
-    return names

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
@@ -95,11 +94,10 @@ class Video(Clip):
 class VideoWriter:
     """H.264 in MP4, which browsers and the systems' own players play. Each frame keeps its time."""
 
-    def __init__(self, path: Path, like: Clip, size: tuple[int, int], comment: str) -> None:
+    def __init__(self, path: Path, like: Clip, size: tuple[int, int]) -> None:
         import av
 
         self._container = av.open(str(path.absolute()), "w", "mp4", options={"movflags": "+faststart"})
-        self._container.metadata["comment"] = comment
         self._stream: Any = self._container.add_stream("h264", like.rate, options={"preset": "veryfast", "crf": "20"})
         self._size, self._ticks = size, -1
         codec = self._stream.codec_context
@@ -128,12 +126,6 @@ class VideoWriter:
         for packet in self._stream.encode(frame):
             packet.duration = self._frame_ticks  # MP4 takes it for the last frame alone
             self._container.mux(packet)
-
-
-def comment_of(path: Path) -> str | None:
-    with suppress(DataError), _open(path) as container:
-        return container.metadata.get("comment")
-    return None
 
 
 def _open(path: str | os.PathLike[str]) -> Any:

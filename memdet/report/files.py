@@ -1,52 +1,22 @@
-"""The report's files, in a folder where the user's files, or another command's report, may have the same names."""
+"""The names and formats of a report's pictures."""
 
-import itertools
-import os
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from memdet.files import write_image
+from memdet.manifest import Manifest
 
 CURVE_FILE = "report_curves/{}.png"
 PICTURE_FILE = "report_images/{}_{}.jpg"  # of `eval`: by kind, worst or example, and by number
 JPEG_QUALITY = 85
-HEAD_BYTES = 1024
 
 
-@dataclass(frozen=True)
-class ReportFolder:
-    """Each file begins with the command's signature, and replaces only a file that does."""
-
-    folder: Path
-    command: str
-
-    @property
-    def signature(self) -> str:
-        return f"Written by memdet {self.command}"
-
-    def place(self, name: str) -> Path:
-        """Return the path of this name, or with a number where another's file has it."""
-        path = self.folder / name
-        numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-        return next(filter(self._is_free, itertools.chain([path], numbered)))
-
-    def _is_free(self, path: Path) -> bool:
-        with suppress(OSError), path.open("rb") as file:
-            return self.signature.encode() in file.read(HEAD_BYTES)
-        return not os.path.lexists(path)
-
-    def save(self, picture: Image.Image, name: str) -> None:
-        save_picture(picture, self.place(name), self.signature)
-
-
-def save_picture(picture: Image.Image, path: Path, signature: str = "") -> None:
+def save_picture(picture: Image.Image, path: Path, manifest: Manifest | None = None) -> None:
+    """Write a PNG or a JPEG, as the suffix says. Give a `manifest` where the folder may hold the user's files too."""
     path.parent.mkdir(exist_ok=True)
+    write = write_image if manifest is None else manifest.write_image
     if path.suffix == ".png":
-        text = PngImagePlugin.PngInfo()
-        text.add_text("Comment", signature)
-        write_image(path, picture, "PNG", pnginfo=text)
+        write(path, picture, "PNG")
     else:
-        write_image(path, picture, "JPEG", quality=JPEG_QUALITY, subsampling=0, comment=signature)
+        write(path, picture, "JPEG", quality=JPEG_QUALITY, subsampling=0)

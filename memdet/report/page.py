@@ -12,8 +12,9 @@ from typing import Any
 import jinja2
 
 from memdet import __version__
+from memdet.manifest import Manifest
 from memdet.report.charts import INK, MUTED, PALETTE, Chart, Line, data_uri
-from memdet.report.files import CURVE_FILE, ReportFolder
+from memdet.report.files import CURVE_FILE, save_picture
 from memdet.report.history import History
 from memdet.runs.description import RunDescription
 from memdet.runs.layout import CONFIG_FILE, PLAN_FILE, SAMPLE_FILE
@@ -62,9 +63,9 @@ def render_page(
     )
 
 
-def write_curves(files: ReportFolder, history: History, evaluation: dict[str, Any] | None) -> None:
+def write_curves(manifest: Manifest, history: History, evaluation: dict[str, Any] | None) -> None:
     for chart in [*_progress_charts(history, evaluation), *(evaluation["charts"] if evaluation else ())]:
-        files.save(chart.picture(), CURVE_FILE.format(chart.name))
+        save_picture(chart.picture(), manifest.free_path(CURVE_FILE.format(chart.name)), manifest)
 
 
 def fill_page(**content: Any) -> str:

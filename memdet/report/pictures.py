@@ -16,6 +16,7 @@ from memdet.data.loading.tiles import ORDINARY_SIDE, SMALL_PERCENTILE, TOO_SMALL
 from memdet.evaluation.analysis import EXAMPLE_IMAGES, WORST_IMAGES, find_mistakes
 from memdet.evaluation.scoring import GroundTruth, Record
 from memdet.inference.prediction import Prediction
+from memdet.manifest import Manifest
 from memdet.report.files import save_picture
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE, SAMPLE_FILE
 from memdet.runs.summary import Summary
@@ -44,7 +45,7 @@ def write_comparisons(
     summary: Summary,
     records: Sequence[Record],
     predictions: Sequence[Prediction],
-    signature: str = "",
+    manifest: Manifest | None = None,
 ) -> None:
     """`path_of` takes a picture's kind and number."""
     for kind, images, most in (("worst", summary.worst, WORST_IMAGES), ("example", summary.examples, EXAMPLE_IMAGES)):
@@ -53,7 +54,7 @@ def write_comparisons(
             path.unlink(missing_ok=True)  # from an earlier evaluation
         for path, image in zip(paths, images, strict=False):
             shown = predictions[image["index"]].above(summary.threshold)
-            save_picture(_comparison(classes, records[image["index"]], shown), path, signature)
+            save_picture(_comparison(classes, records[image["index"]], shown), path, manifest)
 
 
 def write_example(folder: Path, records: Sequence[Record]) -> None:

@@ -11,7 +11,7 @@ from memdet.evaluation.analysis import summarise
 from memdet.evaluation.scoring import Evaluation, Record
 from memdet.files import write_text
 from memdet.inference.prediction import Prediction
-from memdet.report.files import ReportFolder
+from memdet.manifest import Manifest
 from memdet.report.history import History
 from memdet.report.page import render_page, write_curves
 from memdet.report.pictures import write_comparisons, write_example, write_samples
@@ -119,7 +119,7 @@ class Reporter:
             write_text(self.folder / REPORT_FILE, page)
         if self._closed:
             with self._surviving("draw the curves"):
-                write_curves(ReportFolder(self.folder, "train"), self._history, self._evaluation_section)
+                write_curves(Manifest(self.folder, "train"), self._history, self._evaluation_section)
 
     def close(self) -> None:
         """Write the report a last time, as a page that no longer reloads itself, and its curves as pictures."""

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from memdet.errors import MemdetError
 from memdet.evaluation.scoring import Record
-from memdet.files import cause_of, write_text
+from memdet.files import cause_of
 from memdet.inference.prediction import Prediction
-from memdet.report.files import PICTURE_FILE, ReportFolder
+from memdet.manifest import Manifest
+from memdet.report.files import PICTURE_FILE
 from memdet.report.history import History
 from memdet.report.page import fill_page, headlines_of, write_curves
 from memdet.report.pictures import write_comparisons
@@ -27,18 +28,20 @@ def write_scores_report(
     facts: Sequence[str],
 ) -> Path:
     """Write the page, its curves and its pictures, and return the page's path."""
-    files, no_run = ReportFolder(folder, "eval"), History()
+    manifest = Manifest(folder, "eval")
+    no_run = History()
 
     def picture_path(kind: str, number: int) -> Path:
-        return files.place(PICTURE_FILE.format(kind, number))
+        return manifest.free_path(PICTURE_FILE.format(kind, number))
 
     try:
-        write_comparisons(picture_path, classes, summary, records, predictions, files.signature)
+        write_comparisons(picture_path, classes, summary, records, predictions, manifest)
         evaluation = evaluation_section(picture_path, classes, summary, is_tuned=False)
-        write_curves(files, no_run, evaluation)
+        write_curves(manifest, no_run, evaluation)
         content = {"evaluation": evaluation, "headlines": headlines_of(no_run, evaluation), "facts": facts}
-        page = fill_page(name=f"Scores on the {split} images", split=split, signature=files.signature, **content)
-        write_text(path := files.place(REPORT_FILE), page)
+        page = fill_page(name=f"Scores on the {split} images", split=split, **content)
+        path = manifest.free_path(REPORT_FILE)
+        manifest.write_text(path, page)
     except OSError as error:
         raise MemdetError(f"The report in {folder} could not be written: {cause_of(error)}.") from error
     return path

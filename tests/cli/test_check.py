@@ -102,4 +102,4 @@ def test_a_sheet_replaces_an_earlier_sheet_and_no_other_file(name, tmp_path, cap
     Image.new("RGB", (64, 64), "navy").save(path)
     before = path.read_bytes()
     status, text = check(capsys, data, "--output", path)
-    assert status == 2 and "no sheet that memdet drew" in text and path.read_bytes() == before
+    assert status == 2 and "was not written by memdet check" in text and path.read_bytes() == before

@@ -11,6 +11,7 @@ from clips import clip
 from saved_runs import photo, saved_run
 
 from memdet.cli import main
+from memdet.manifest import MANIFEST_FILE
 
 resource = pytest.importorskip("resource")
 
@@ -26,7 +27,8 @@ def room_for(size_bytes):
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST_FILE]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def assert_fails_in_one_line(words, size_bytes, capsys):

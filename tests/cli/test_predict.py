@@ -93,14 +93,6 @@ def test_a_drawing_replaces_an_earlier_drawing_but_not_a_users_picture(run, tmp_
     assert (out / "drawn" / "a.jpg").read_bytes() == theirs
 
 
-def test_an_unsigned_drawing_of_the_first_release_is_replaced(run, tmp_path, monkeypatch):
-    image = photo(tmp_path / "a.png")
-    for signature in (b"", b"new"):
-        monkeypatch.setattr("memdet.inference.outputs.SIGNATURE", signature)
-        assert predict(run, image, "--output", tmp_path / "out") == 0
-    assert os.listdir(tmp_path / "out" / "drawn") == ["a.jpg"]
-
-
 def test_overrides_are_told_from_files_and_batches_keep_the_order(run, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [photo(tmp_path / name).name for name in ("z=1.png", "a.png", "m.png")]

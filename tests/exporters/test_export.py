@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 from saved_runs import CLASSES, photo, saved_run
 from tensorrt_table import beyond_tensorrt
 
 from memdet import export
 from memdet.errors import InputError, MemdetError
 from memdet.exporters.comparison import require_agreement
-from memdet.exporters.destination import staging
+from memdet.exporters.staging import staging
 from memdet.inference.detector import Detector
+from memdet.manifest import Manifest
 from memdet.models import build_model, model_class, set_export
 from memdet.structures import Detections
 
@@ -96,7 +96,7 @@ def test_a_fixed_shape_is_that_of_the_image_and_replaces_an_earlier_export(tmp_p
     onnx = pytest.importorskip("onnx")
     detector = Detector.load(saved_run(tmp_path / "run", kind, depth=2, **changes), device="cpu")
     detector.threshold, path = 0, tmp_path / "model.onnx"
-    onnx.save(onnx.ModelProto(producer_name="memdet"), path)
+    Manifest(tmp_path, "export").write_text(path, "an earlier export")
 
     export(detector, "onnx", path, photo(tmp_path / "check.png", 300, 400), fixed_shape=True)
 
@@ -303,22 +303,15 @@ def test_a_model_that_transformers_saved_over_an_export_is_not_overwritten(tmp_p
     AutoModelForObjectDetection.from_pretrained(tmp_path / "hub").save_pretrained(tmp_path / "tuned")
     shutil.copytree(tmp_path / "tuned", tmp_path / "hub", dirs_exist_ok=True)
     before = contents(tmp_path / "hub")
-    with pytest.raises(InputError, match=r"model\.safetensors"):
+    with pytest.raises(InputError, match="has been changed since"):
         export(detector, "transformers", tmp_path / "hub")
     assert contents(tmp_path / "hub") == before
 
 
-@pytest.mark.parametrize("by_release", [False, True])
 @pytest.mark.parametrize(("kind", "format"), [("vitdet", "detectron2"), ("yolos", "transformers")])
-def test_an_earlier_export_is_replaced_among_the_users_files(tmp_path, kind, format, by_release):
+def test_an_earlier_export_is_replaced_among_the_users_files(tmp_path, kind, format):
     folder = tmp_path / "out"
     exported(tmp_path, kind, format, "out")
-    if by_release and format == "detectron2":
-        shutil.copy(RELEASED / "config.py.txt", folder / "config.py")
-        torch.save({"model": {"weight": torch.ones(1)}}, folder / "model.pth")
-    elif by_release:
-        shutil.copy(RELEASED / "config.json", folder)
-        save_file({"weight": torch.ones(1)}, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "README.md").write_bytes(b"mine")
 
     exported(tmp_path, kind, format, "out", classes=["one", "two", "walrus"])
@@ -332,7 +325,7 @@ def test_an_edited_config_is_replaced_only_with_overwrite(tmp_path):
     config = tmp_path / "out" / "config.py"
     written = config.read_bytes()
     config.write_bytes(written.replace(b"./output", b"./mine"))
-    with pytest.raises(InputError, match=r"would replace \S*config\.py, which .* --overwrite"):
+    with pytest.raises(InputError, match=r"config\.py .* has been changed since.* --overwrite"):
         export(detector, "detectron2", config.parent)
     export(detector, "detectron2", config.parent, overwrite=True)
     assert config.read_bytes() == written

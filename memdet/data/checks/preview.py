@@ -16,15 +16,16 @@ from memdet.data.augmentation.views import View, render
 from memdet.data.checks.scan import Survey
 from memdet.data.problems import IMAGE_ERRORS, Problem
 from memdet.errors import InputError, MemdetError
-from memdet.files import NO_ROOM, cache_folder, write_image
+from memdet.files import NO_ROOM, cache_folder
+from memdet.manifest import Manifest
 
 TILE_PIXELS, GAP_PIXELS, TITLE_PIXELS = 480, 8, 20
 COLUMNS, TILES = 4, 12
-BACKGROUND, JPEG_ERROR = (32, 33, 36), 3
+BACKGROUND = (32, 33, 36)
 FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 
 
-def sheet_path(sources: Sequence[str], output: Path | None) -> Path:
+def sheet_path(sources: Sequence[str], output: Path | None, overwrite: bool = False) -> Path:
     """Return where the sheet goes: to an image file or a folder that the user named, or to the cache."""
     if output is None:
         name = hashlib.sha256(os.fsencode(" + ".join(sources))).hexdigest()[:12]
@@ -32,19 +33,8 @@ def sheet_path(sources: Sequence[str], output: Path | None) -> Path:
     path = output if output.suffix.lower() in FORMATS else output / "samples.jpg"
     if any(os.path.isabs(each) and path.resolve().is_relative_to(Path(each).resolve()) for each in sources):
         raise InputError(f"--output {output} lies inside the dataset, which memdet never writes to.")
-    if path.exists() and not _is_sheet(path):
-        raise InputError(f"{path} exists, and is no sheet that memdet drew. Choose another --output.")
+    Manifest(path.parent, "check", overwrite).require_free([path])
     return path
-
-
-def _is_sheet(path: Path) -> bool:
-    """Know one by the margin along its top."""
-    try:
-        with Image.open(path) as image:
-            margin = np.asarray(image.crop((0, 0, image.width, GAP_PIXELS)).convert("RGB"), float)
-    except OSError:
-        return False
-    return bool(np.abs(margin - BACKGROUND).max() <= JPEG_ERROR)
 
 
 def write_sheet(survey: Survey, problems: Sequence[Problem], path: Path) -> bool:
@@ -67,7 +57,7 @@ def write_sheet(survey: Survey, problems: Sequence[Problem], path: Path) -> bool
         sheet.paste(tile, (left, top))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_image(path, sheet, FORMATS[path.suffix.lower()], quality=90, subsampling=0)
+        Manifest(path.parent, "check").write_image(path, sheet, FORMATS[path.suffix.lower()], quality=90, subsampling=0)
     except OSError as error:
         kind = MemdetError if error.errno in NO_ROOM else InputError
         raise kind(f"{path} cannot be written: {error.strerror}. Choose a place with --output.") from None
