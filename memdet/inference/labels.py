@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from memdet.data.formats.tree import folded
+from memdet.data.formats.shared.tree import folded
 from memdet.errors import InputError
 from memdet.files import replacing, write_image, write_text
 from memdet.inference.inputs import is_clip

@@ -12,7 +12,7 @@ from saved_runs import CLASSES, photo, saved_run
 import memdet
 from memdet.cli import main
 from memdet.cli.eval import _table
-from memdet.data.formats.tree import Tree
+from memdet.data.formats.shared.tree import Tree
 from memdet.runs.summary import Summary, write_summaries
 
 # A high rate, so that two steps change the scores.

@@ -11,12 +11,12 @@ import numpy as np
 
 from memdet.data.annotations.orientation import turn_upright
 from memdet.data.annotations.records import Dataset
-from memdet.data.formats.exif import either_reading
 from memdet.data.images.levels import PixelRule, Range, dataset_range, greys, own_range
 from memdet.data.images.reading import EXACT, MISFIT, ImageError, Size, describe_misfit, fits, open_image
 from memdet.data.images.thumbnails import DECODED_SIDE, Thumbnail, thumbnail_of
 from memdet.data.problems import IMAGE_ERRORS, Problem
 from memdet.data.progress import tracked
+from memdet.data.repairs.exif import either_reading
 
 MAX_THREADS = 8
 FILES_AT_ONCE = 256  # bounds the pending work, so that Ctrl-C is heard

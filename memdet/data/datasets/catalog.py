@@ -20,13 +20,13 @@ from memdet.data.datasets.class_map import (
     with_splits_of,
 )
 from memdet.data.formats import detectron, read_path
-from memdet.data.formats.collector import Collector
-from memdet.data.formats.exif import settle_frames
-from memdet.data.formats.repairs import finish
-from memdet.data.formats.splits import SPLIT_WORDS
-from memdet.data.formats.values import shown
+from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.split_names import SPLIT_WORDS
+from memdet.data.formats.shared.values import shown
 from memdet.data.options import DEFAULTS, DatasetOptions
 from memdet.data.problems import LABEL_ERRORS, refuse
+from memdet.data.repairs.exif import settle_frames
+from memdet.data.repairs.finish import finish
 from memdet.errors import DataError
 
 PathLike = str | os.PathLike[str]

@@ -8,8 +8,8 @@ from difflib import get_close_matches
 import numpy as np
 
 from memdet.data.annotations.records import SPLITS, Dataset, SourceIds, join_records
-from memdet.data.formats.collector import class_name
-from memdet.data.formats.splits import split_in
+from memdet.data.formats.shared.collector import class_name
+from memdet.data.formats.shared.split_names import split_in
 from memdet.data.options import DEFAULTS, PREFIX, DatasetOptions
 from memdet.data.problems import LabelError, Problem
 from memdet.errors import ConfigError, DataError

@@ -4,10 +4,19 @@ import os
 from dataclasses import replace
 from types import ModuleType
 
-from memdet.data.formats import coco, createml, cvat, labelme, labelstudio, masks, table, unread, voc, yolo
-from memdet.data.formats.archive import code_page_of, unmarked_names, unpacked
-from memdet.data.formats.collector import Collector
-from memdet.data.formats.tree import Tree, stem_of
+from memdet.data.formats import createml
+from memdet.data.formats import unsupported as unread
+from memdet.data.formats.coco import reader as coco
+from memdet.data.formats.cvat import reader as cvat
+from memdet.data.formats.labelme import reader as labelme
+from memdet.data.formats.labelstudio import reader as labelstudio
+from memdet.data.formats.masks import reader as masks
+from memdet.data.formats.shared.archive import code_page_of, unmarked_names, unpacked
+from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.tree import Tree, stem_of
+from memdet.data.formats.table import reader as table
+from memdet.data.formats.voc import reader as voc
+from memdet.data.formats.yolo import reader as yolo
 from memdet.data.options import DatasetOptions
 from memdet.data.problems import in_archives
 from memdet.errors import DataError

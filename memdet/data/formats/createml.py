@@ -2,12 +2,12 @@
 
 import re
 
-from memdet.data.formats.collector import Collector
-from memdet.data.formats.damaged import with_damaged
-from memdet.data.formats.listing import Listing, read_listings
-from memdet.data.formats.text import has_key, peek, read_json, unreadable
-from memdet.data.formats.tree import Tree, folded, stem_of
-from memdet.data.formats.values import shown, to_number
+from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.damaged import with_damaged
+from memdet.data.formats.shared.listing import Listing, read_listings
+from memdet.data.formats.shared.text import has_key, peek, read_json, unreadable
+from memdet.data.formats.shared.tree import Tree, folded, stem_of
+from memdet.data.formats.shared.values import shown, to_number
 from memdet.data.limits import MAX_EXPORT_BYTES
 from memdet.data.problems import LabelError
 

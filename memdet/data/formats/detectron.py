@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from memdet.data.annotations.records import XYWH_ABS, XYXY_ABS
-from memdet.data.formats.coco import corners, crowd_of, stated_area
-from memdet.data.formats.collector import UNSUPPORTED_ADVICE, Collector
-from memdet.data.formats.values import first_stray, shown, to_integer
+from memdet.data.formats.coco.reader import corners, crowd_of, stated_area
+from memdet.data.formats.shared.collector import UNSUPPORTED_ADVICE, Collector
+from memdet.data.formats.shared.values import first_stray, shown, to_integer
 from memdet.data.limits import MAX_CLASSES
 from memdet.data.problems import LabelError
 

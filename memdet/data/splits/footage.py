@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.data.annotations.records import Indices
-from memdet.data.formats.tree import folded, stem_of
-from memdet.data.formats.uploads import UPLOAD_PREFIX
+from memdet.data.formats.shared.tree import folded, stem_of
+from memdet.data.formats.shared.uploads import UPLOAD_PREFIX
 from memdet.data.splits.lookalikes import Looks
 
 ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-z]+$")  # augmented copies of one photo differ only in this

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.data.annotations.records import Indices, Records, starts_of
-from memdet.data.formats.tree import stem_of
+from memdet.data.formats.shared.tree import stem_of
 from memdet.data.splits.footage import ROBOFLOW_COPY, find_videos, photo_name
 from memdet.data.splits.lookalikes import Looks, Pairs, group_look_alikes, joined
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.data.annotations.records import Records
-from memdet.data.formats.tree import stem_of
+from memdet.data.formats.shared.tree import stem_of
 from memdet.data.images.levels import PixelRule
 from memdet.data.images.reading import ImageError, open_image
 from memdet.data.images.thumbnails import Thumbnail, thumbnail_of

@@ -1,0 +1,1 @@
+"""COCO JSON, in the layouts of COCO itself, Roboflow, CVAT and Label Studio."""
