@@ -1,7 +1,9 @@
 """The model families. Nothing outside this package asks which one it has."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from memdet.errors import WeightsError
@@ -35,6 +37,11 @@ def model_class(family: str) -> type["DetectionModel"]:
     if family not in FAMILIES:
         raise WeightsError(f"Unknown model family '{family}'. This version of memdet has {', '.join(FAMILIES)}.")
     return resolve_name(FAMILIES[family])
+
+
+def architecture_module(family: str) -> ModuleType:
+    """Return the module that recognises a family's weights, as memdet.models.pretrained.architecture explains."""
+    return import_module(f"memdet.models.{family}.architecture")
 
 
 def spec_class(family: str) -> type["Spec"]:

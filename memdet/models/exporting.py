@@ -1,22 +1,22 @@
-"""What export knows about a model."""
+"""What export knows about a model. A family registers its own `Exporter` with `exporter_for`, beside its model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import singledispatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from memdet.execution import Execution
 from memdet.models.inputs import Statistics
+from memdet.models.protocol import DetectionModel
 from memdet.structures import Detections
-
-if TYPE_CHECKING:
-    from memdet.models.protocol import DetectionModel
 
 # What a graph for any shape is traced with: sides that differ, and that no stride brings down to 1.
 TRACED_SHAPE = 224, 352
+USUAL_ROUNDING = 32  # many detectors round both sides of their input to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,17 @@ class OnnxGraph:
     inputs: dict[str, Tensor]  # to trace it with; each is a batch of one
     preprocessing: dict[str, Any]  # how any image becomes the inputs, as docs/export.md describes
     any_shape: bool = False
-    pad_to_multiple: int = 0  # if so, the file first cuts or pads `image` to the input `size`, rounded up to this
+    pad_to_multiple: int = 0  # if not 0, the file first cuts or pads `image` to the input `size`, rounded up to this
     translations: dict[Any, Any] = field(default_factory=dict)  # ONNX for operators that torch.onnx lacks
     any_batch: bool = True
 
 
 class Exporter:
-    """As it stands, this traces `detect` for ONNX: enough for a model with one input size and no NMS."""
+    """Exports one model. This base class traces `detect`, for ONNX at one input size and one image at a time."""
 
     library: ClassVar[str | None] = None  # `transformers` or `detectron2`, if that has this family
 
-    def __init__(self, model: "DetectionModel") -> None:
+    def __init__(self, model: DetectionModel) -> None:
         self.model = model
 
     def onnx_graph(self, size: tuple[int, int], fixed_shape: bool) -> OnnxGraph:
@@ -48,7 +48,7 @@ class Exporter:
     @property
     def side_rounding(self) -> int:
         """The most pixels by which `input_size` moves a side from the image's own proportions."""
-        return 32  # enough for a model that rounds both sides to a multiple of 32, as is usual
+        return USUAL_ROUNDING
 
     def fixed_preprocessing(self, size: tuple[int, int]) -> dict[str, Any]:
         """Return the rule for a graph of one size. It takes other proportions only if the model is used to that."""
@@ -65,21 +65,32 @@ class Exporter:
         return {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
 
     def detect_all(self, image: Tensor) -> Detections:
-        """Detect with no least score, so that even a weak model leaves something to compare an export with."""
+        """Detect with no score threshold, so that even a weak model leaves something to compare an export with."""
         return self.model.detect([image], Execution())[0]
 
 
+@singledispatch
+def exporter_for(model: DetectionModel) -> Exporter:
+    """Return the exporter that is registered for the model's class, or for its nearest base class."""
+    if hasattr(model, "exporter"):
+        return model.exporter()
+    return Exporter(model)
+
+
 class _Detect(nn.Module):
-    def __init__(self, model: "DetectionModel") -> None:
+    """A model's `detect`, for a batch of one image, with tensors in and out."""
+
+    def __init__(self, model: DetectionModel) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         (found,) = self.model.detect([image[0]], Execution())
-        return tuple(part[None] for part in (found.boxes, found.scores, found.classes, found.masks) if part is not None)
+        outputs = found.boxes, found.scores, found.classes, found.masks
+        return tuple(output[None] for output in outputs if output is not None)
 
 
 def normalised(image: Tensor, statistics: Statistics) -> Tensor:
-    """`normalised_batch` for a graph's input, whose sides may be symbols."""
+    """Do what `normalised_batch` does to a graph's input, (B, 3, H, W), whose sides may be symbols."""
     mean, std = (torch.tensor(values, dtype=torch.float32)[:, None, None] for values in statistics)
     return (image.float() - mean) / std

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from memdet.execution import DeviceProfile, Execution
-from memdet.models.exporting import Exporter
 from memdet.models.pretrained.sources import Pretrained
 from memdet.structures import Detections
 
@@ -128,9 +127,6 @@ class DetectionModel(Trainable):
         """Name the parameters that do not decay: the norms', to which a family adds its positions and tokens."""
         norms = {name: module for name, module in self.named_modules() if isinstance(module, nn.LayerNorm)}
         return {name for prefix, norm in norms.items() for name, _ in norm.named_parameters(prefix)}
-
-    def exporter(self) -> Exporter:
-        return Exporter(self)
 
     def warnings_for(self, most_objects: int) -> list[str]:
         """Say what this model cannot do on data whose densest image has so many objects."""

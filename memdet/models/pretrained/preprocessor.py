@@ -25,6 +25,11 @@ class Preprocessing:
     long_side: int | None = None
     antialias: bool = True  # whether an image is blurred before it is shrunk
 
+    def statistics(self) -> dict[str, list[float]]:
+        """Return the mean and the deviation as a model's arguments, as far as they are known."""
+        stated = {"pixel_mean": self.mean, "pixel_std": self.std}
+        return {name: list(values) for name, values in stated.items() if values}
+
 
 class _ImageProcessor(BaseModel):
     """The settings of transformers' image processors that decide what a detector sees."""
