@@ -1,67 +1,94 @@
 """How a dataset is read: the keys of `dataloader.dataset`, less `source`."""
 
-import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from memdet.errors import ConfigError
+from memdet.validation import Fraction, check_fields
 
 PREFIX = "dataloader.dataset."
-CHOICES = {
-    "format": ("auto", "coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "csv", "masks"),
-    "crowd": ("auto", "objects", "ignore"),
-    "splits": ("auto", "folders", "files", "none", "legacy"),
-    "orientation": ("auto", "stored", "upright"),
-    "colours": ("auto", "stored"),
-}
-LEVEL_WORDS = ("auto", "per-image", "legacy")
+
+
+def _rising(bounds: list[float]) -> list[float]:
+    low, high = bounds
+    if low >= high:
+        raise ValueError("the range is empty")
+    return bounds
+
+
+def _known_encoding(name: str) -> str:
+    if name != "auto":
+        try:
+            "a".encode(name)
+        except LookupError as error:
+            raise ValueError(error) from None
+    return name
+
+
+def _without_repeats(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+Format = Literal["auto", "coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "csv", "masks"]
+
+Source = Annotated[str, Field(min_length=1)]
+Sources = Annotated[
+    Source | Annotated[list[Source], Field(min_length=1)] | None,
+    Field(description="a path, a name, or a list of them"),
+]
+
+# A class that is known by its number may be given as a number.
+ClassName = Annotated[Annotated[str, Field(pattern=r"\S")] | int | float, AfterValidator(str)]
+ClassesToKeep = Annotated[list[ClassName], Field(min_length=1), AfterValidator(_without_repeats)]
+NewClassNames = Annotated[dict[Annotated[str, Field(pattern=r"\S")], ClassName | None], Field(min_length=1)]
+Classes = Annotated[
+    ClassesToKeep | NewClassNames | None,
+    Field(description="a list such as [cat, dog], or a map such as {kitten: cat, bird: null}"),
+]
+
+Encoding = Annotated[
+    str, AfterValidator(_known_encoding), Field(description="auto, or a code page such as cp1251, gbk or shift_jis")
+]
+
+Range = Annotated[list[int | float], Field(min_length=2, max_length=2), AfterValidator(_rising)]
+Levels = Annotated[
+    Literal["auto", "per-image", "legacy"] | Range | Annotated[list[Range], Field(min_length=3, max_length=3)],
+    Field(description="[low, high], three such pairs, or auto, per-image or legacy"),
+]
+
+OneBand = Annotated[list[NonNegativeInt], Field(min_length=1, max_length=1)]
+ThreeBands = Annotated[list[NonNegativeInt], Field(min_length=3, max_length=3)]
+Bands = Annotated[
+    Literal["auto"] | OneBand | ThreeBands, Field(description="auto, or a list of one or three bands, counted from 0")
+]
 
 
 @dataclass(frozen=True)
 class DatasetOptions:
-    """Checked when made. Lists and maps are copied as plain ones, so `asdict` gives what a run can store."""
+    """The options are checked as they are made. Lists and maps become plain ones, so that a run can store `asdict`."""
 
-    format: str = "auto"
-    crowd: str = "auto"
-    val_data: Any = None  # a path, a name or a list of them, where the validation split lies apart
-    val_fraction: float = 0.2
+    format: Format = "auto"
+    crowd: Literal["auto", "objects", "ignore"] = "auto"
+    val_data: Sources = None  # where the validation split lies apart
+    val_fraction: Fraction = 0.2
     group_copies: bool = True  # copies and a video's frames are held out together, and no copy in training is scored
     skip_bad_images: bool = False
-    classes: Sequence[str] | Mapping[str, str | None] | None = None  # those to keep, or new names; None drops one
+    classes: Classes = None  # those to keep, or new names; None drops one
     class_list: str = "auto"  # the file that names the classes of YOLO or of masks, where several disagree; or legacy
-    splits: str = "auto"  # whose names say which split an image is in
-    literal_labels: bool = False  # take each shape, row and name as it stands, as runs of format 1 did
-    encoding: str = "auto"  # of label files
-    orientation: str = "auto"  # which pixels of a photo with an EXIF rotation the labels are for
-    levels: Any = "auto"  # [low, high] of deep pixels, or three such pairs
-    bands: Any = "auto"  # one or three bands or pages
-    colours: str = "auto"  # transparency and HDR as a viewer shows them, or the values as stored
+    splits: Literal["auto", "folders", "files", "none", "legacy"] = "auto"  # whose names say an image's split
+    literal_labels: bool = False  # take each shape, row and name as it stands, with no repair
+    encoding: Encoding = "auto"  # of label files
+    orientation: Literal["auto", "stored", "upright"] = "auto"  # which pixels of a turned photo the labels are for
+    levels: Levels = "auto"  # the range of pixels that have more than 8 bits
+    bands: Bands = "auto"  # the bands or pages to read
+    colours: Literal["auto", "stored"] = "auto"  # transparency and HDR as a viewer shows them, or the stored values
 
     def __post_init__(self) -> None:
-        for key in ("classes", "levels", "bands", "val_data"):
-            object.__setattr__(self, key, _plain(getattr(self, key)))
-        for key, choices in CHOICES.items():
-            self._require(key, getattr(self, key) in choices, f"one of {', '.join(choices)}")
-        fraction, levels, bands = self.val_fraction, self.levels, self.bands
-        self._require("val_fraction", _is_number(fraction) and 0 <= fraction < 1, "at least 0 and below 1")
-        self._require("skip_bad_images", isinstance(self.skip_bad_images, bool), "True or False")
-        self._require("group_copies", isinstance(self.group_copies, bool), "True or False")
-        sources = self.val_data if isinstance(self.val_data, list) else [self.val_data]
-        are_sources = bool(sources) and all(isinstance(source, str) and source for source in sources)
-        self._require("val_data", self.val_data is None or are_sources, "a path, a name, or a list of them")
-        self._require("literal_labels", isinstance(self.literal_labels, bool), "True or False")
-        self._require("class_list", isinstance(self.class_list, str), "auto, or the path of a file as text")
-        self._require("encoding", _is_encoding(self.encoding), "auto, or a code page such as cp1251, gbk or shift_jis")
-        are_ranges = _is_range(levels) or (_is_list(levels, 3) and all(map(_is_range, levels)))
-        words = ", ".join(LEVEL_WORDS)
-        self._require("levels", levels in LEVEL_WORDS or are_ranges, f"[low, high], three such pairs, or {words}")
-        are_bands = _is_list(bands, 1, 3) and all(type(band) is int and band >= 0 for band in bands)
-        self._require("bands", bands == "auto" or are_bands, "auto, or a list of one or three bands, counted from 0")
-        if self.classes is not None:
-            object.__setattr__(self, "classes", self._class_names())
+        check_fields(self, PREFIX)
 
     @classmethod
     def of(cls, keys: Mapping[Any, Any]) -> "DatasetOptions":
@@ -69,58 +96,22 @@ class DatasetOptions:
         known = [field.name for field in fields(cls)]
         for key in keys:
             if key not in (*known, "source"):
-                near = get_close_matches(str(key), known, n=1)
-                hint = f"Did you mean '{PREFIX}{near[0]}'?" if near else f"A dataset's keys are {', '.join(known)}."
-                raise ConfigError(f"Unknown key '{PREFIX}{key}'. {hint}")
+                raise ConfigError(f"Unknown key '{PREFIX}{key}'. {_hint(str(key), known)}")
         return cls(**{key: keys[key] for key in known if key in keys})
 
     def over(self, other: "DatasetOptions") -> "DatasetOptions":
         """Return these options, with those of `other` where these have their default."""
-        return replace(other, **{key: value for key, value in asdict(self).items() if value != getattr(DEFAULTS, key)})
-
-    def _require(self, key: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise ConfigError(f"{PREFIX}{key} is {getattr(self, key)!r}, but must be {wanted}.")
-
-    def _class_names(self) -> list[str] | dict[str, str | None]:
-        """Classes that are known by number may be given as numbers."""
-        classes: Any = self.classes
-        if isinstance(classes, dict):
-            names = [*classes, *(name for name in classes.values() if name is not None)]
-        else:
-            names = classes if isinstance(classes, list) else []
-        are_names = bool(names) and all(type(name) in (str, int, float) and str(name).strip() for name in names)
-        self._require("classes", are_names, "a list such as [cat, dog], or a map such as {kitten: cat, bird: null}")
-        if isinstance(classes, dict):
-            return {str(old): None if new is None else str(new) for old, new in classes.items()}
-        return list(dict.fromkeys(map(str, classes)))
+        changed = {key: value for key, value in asdict(self).items() if value != getattr(DEFAULTS, key)}
+        return replace(other, **changed)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {key: _plain(value[key]) for key in value}
-    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _is_list(value: Any, *lengths: int) -> bool:
-    return isinstance(value, list) and len(value) in lengths
-
-
-def _is_range(value: Any) -> bool:
-    return _is_list(value, 2) and all(map(_is_number, value)) and value[0] < value[1]
-
-
-def _is_encoding(name: Any) -> bool:
-    try:
-        return name == "auto" or bool("a".encode(name))
-    except (LookupError, TypeError, ValueError):
-        return False
+def _hint(key: str, known: list[str]) -> str:
+    nearest = get_close_matches(key, known, n=1)
+    if nearest:
+        return f"Did you mean '{PREFIX}{nearest[0]}'?"
+    return f"A dataset's keys are {', '.join(known)}."
 
 
 DEFAULTS = DatasetOptions()
+# The words that each key takes, for the keys that take nothing else.
+CHOICES = {field.name: get_args(field.type) for field in fields(DatasetOptions) if get_origin(field.type) is Literal}

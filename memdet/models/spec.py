@@ -1,41 +1,50 @@
 """The base of each family's constructor arguments."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from memdet.errors import ConfigError, WeightsError
 from memdet.models.inputs import PIXEL_MEAN, PIXEL_STD, Statistics
+from memdet.validation import check_fields
 
 AnySpec = TypeVar("AnySpec", bound="Spec")
+ChannelMeans = Annotated[tuple[float, float, float], Field(description="three numbers, for red, green and blue")]
+ChannelDeviations = Annotated[
+    tuple[PositiveFloat, PositiveFloat, PositiveFloat],
+    Field(description="three positive numbers, for red, green and blue"),
+]
+ShareOfImage = Annotated[float, Field(gt=0, le=1, description="a share of train.image_size, above 0 and at most 1")]
 
 
 @dataclass(frozen=True)
 class Spec:
-    """Runs store these fields, so a new one needs a default that keeps older runs as they were."""
+    """A family's constructor arguments. Each field's annotation says what it takes; see `memdet.validation`.
 
-    num_classes: int = 80
-    max_detections: int = 100
-    width: int = 768
-    depth: int = 12
-    heads: int = 12
+    Runs store these fields, so a new one needs a default that keeps older runs as they were.
+    """
+
+    # The fields that a config may set to "auto", for the model's `adapt_to` to replace with what the data needs.
+    takes_auto: ClassVar[tuple[str, ...]] = ("anchor_size",)
+
+    num_classes: PositiveInt = 80
+    max_detections: PositiveInt = 100
+    width: PositiveInt = 768
+    depth: PositiveInt = 12
+    heads: PositiveInt = 12
     coco_weights: str = ""  # what `--weights coco` loads
     backbone_weights: str = ""  # what `--weights backbone` loads
-    # What normalises red, green and blue, on the scale of 0 to 255.
-    pixel_mean: tuple[float, float, float] = PIXEL_MEAN
-    pixel_std: tuple[float, float, float] = PIXEL_STD
+    # These normalise red, green and blue, on the scale of 0 to 255.
+    pixel_mean: ChannelMeans = PIXEL_MEAN
+    pixel_std: ChannelDeviations = PIXEL_STD
 
     def __post_init__(self) -> None:
-        self.require_at_least(1, "num_classes", "max_detections", "width", "depth", "heads")
+        """Check every field's type and range. A subclass adds the rules that tie several fields together."""
+        check_fields(self, "model.")
         if self.width % self.heads:
             raise ConfigError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
-        for name, least in (("pixel_mean", -math.inf), ("pixel_std", 0)):
-            values = getattr(self, name)
-            are_three = isinstance(values, tuple) and len(values) == 3
-            if not (are_three and all(isinstance(each, int | float) and least < each < math.inf for each in values)):
-                kind = "positive numbers" if least == 0 else "numbers"
-                raise ConfigError(f"model.{name} is {values!r}, but takes three {kind}, for red, green and blue.")
 
     @property
     def statistics(self) -> Statistics:
@@ -43,13 +52,12 @@ class Spec:
 
     @classmethod
     def of(cls: type[AnySpec], arguments: Mapping[str, Any]) -> AnySpec:
-        if unknown := set(arguments) - {field.name for field in fields(cls)}:
+        """Make the spec from a model's keyword arguments. With no data to go by, "auto" stands for the default."""
+        unknown = set(arguments) - {field.name for field in fields(cls)}
+        if unknown:
             raise ConfigError(f"Unknown model arguments: {', '.join(sorted(unknown))}.")
-        plain: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
-            for name, value in arguments.items()
-        }
-        return cls(**plain)
+        left_open = [name for name in cls.takes_auto if arguments.get(name) == "auto"]
+        return cls(**{name: value for name, value in arguments.items() if name not in left_open})
 
     def plain(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}

@@ -40,7 +40,7 @@ def test_a_renamed_class_keeps_the_id_of_its_coco_file(tmp_path):
         (["Dogs"], "'Dogs', which is no class.*Did you mean 'dog'"),
         ({"zebra": "horse"}, "It has cat, dog"),
         ({"cat": None, "dog": None}, "drops every class"),
-        ("cat", "must be a list"),
+        ("cat", "takes a list"),
     ],
 )
 def test_a_choice_that_cannot_be_met_says_why(tmp_path, choice, message):
