@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from memdet.data.images.levels import Pixels
 
-PQ, HLG = 16, 18
+PQ, HLG = 16, 18  # the two curves of HDR
 BT709, BT2020, DISPLAY_P3 = 1, 9, 12
 CHROMATICITIES = {  # x and y of red, green and blue
     BT709: ((0.640, 0.330), (0.300, 0.600), (0.150, 0.060)),
@@ -30,6 +30,8 @@ AVIF_HEAD_BYTES = 1 << 16
 
 
 class Encoding(NamedTuple):
+    """What a picture's values mean: which red, green and blue they mix, and how a value gives an amount of light."""
+
     primaries: int
     curve: int
 
@@ -46,9 +48,9 @@ def to_srgb(signal: NDArray[Any], encoding: Encoding) -> Pixels:
     """Convert (height, width, 3) values, which fill the range of uint8 or uint16."""
     if signal.dtype == np.uint8:
         signal = signal.astype(np.uint16) * 257
-    primaries = (
-        encoding.primaries if encoding.primaries in CHROMATICITIES else BT2020
-    )  # HDR's own, where none is stated
+    primaries = encoding.primaries
+    if primaries not in CHROMATICITIES:
+        primaries = BT2020  # HDR's own, where the file states none
     to_xyz = _to_xyz(primaries)
     to_bt709 = np.linalg.solve(_to_xyz(BT709), to_xyz).astype(np.float32)
     luminance_weights = to_xyz[1].astype(np.float32)
@@ -75,25 +77,33 @@ def hdr_encoding_of(path: str | os.PathLike[str], format: str | None) -> Encodin
         return None
     with open(path, "rb") as file:
         encoding = _png_encoding(file) if format == "PNG" else _avif_encoding(file)
-    return encoding if encoding and encoding.is_hdr else None
+    if encoding is None or not encoding.is_hdr:
+        return None
+    return encoding
 
 
 def _png_encoding(file: Any) -> Encoding | None:
+    """Look for the `cICP` chunk, which must come before the pixels."""
     file.seek(8)  # past the signature
-    while len(header := file.read(8)) == 8:
+    while True:
+        header = file.read(8)
+        if len(header) < 8:
+            return None
         length, name = struct.unpack(">I4s", header)
         if name == b"cICP":
             return Encoding(*file.read(2))
         if name == b"IDAT":
-            break
+            return None
         file.seek(length + 4, os.SEEK_CUR)  # the chunk, and its checksum
-    return None
 
 
 def _avif_encoding(file: Any) -> Encoding | None:
     """The first `colr` box is the main image's. A later one may describe a gain map."""
     _, _, box = file.read(AVIF_HEAD_BYTES).partition(b"colr")
-    return Encoding(*struct.unpack_from(">HH", box, 4)) if box.startswith(b"nclx") else None
+    if not box.startswith(b"nclx"):  # an ICC profile, or no such box
+        return None
+    primaries, curve = struct.unpack_from(">HH", box, 4)
+    return Encoding(primaries, curve)
 
 
 def _compress_highlights(light: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -132,6 +142,7 @@ def _light_table(curve: int) -> NDArray[np.float32]:
 
 @cache
 def _srgb_table() -> Pixels:
+    """Return the 8-bit sRGB value of each of STEPS amounts of light, from black to white."""
     light = np.linspace(0, 1, STEPS)
     signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
     return np.rint(255 * signal).astype(np.uint8)

@@ -1,6 +1,7 @@
 """From a file to the pixels that a model sees, for checking, training and prediction.
 
-An image is turned upright by its EXIF tag, brought to 8 bits by a `PixelRule`, and if transparent, put on a ground.
+An image is turned upright by its EXIF tag, and brought to 8 bits by a `PixelRule`. If it is transparent, it is put on a
+plain background.
 """
 
 import logging
@@ -14,18 +15,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from memdet.data.images.decoding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from memdet.data.images.decoding import (
-    TIFF_HEADS,
-    TURNS,
-    ImageError,
-    Picture,
-    Size,
-    checked_head,
-    named_errors,
-    opened,
+from memdet.data.images.decoding import TURNS, Picture, Size, opened
+from memdet.data.images.levels import (
+    BIT_DEPTH,
+    DEFAULT_RULE,
+    BandsError,
+    PixelRule,
+    Pixels,
+    require_bands,
+    unclear_bands,
 )
-from memdet.data.images.levels import DEFAULT_RULE, BandsError, PixelRule, Pixels, require_bands, unclear_bands
-from memdet.data.images.transparency import alpha_of_array, apply_alpha, on_ground
+from memdet.data.images.refusals import TIFF_HEADS, ImageError, checked_head, named_errors
+from memdet.data.images.transparency import alpha_of_array, apply_alpha, on_background
 from memdet.errors import DataError
 
 if TYPE_CHECKING:
@@ -33,9 +34,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-MISFIT, RESIZED, EXACT = range(3)
+MISFIT, RESIZED, EXACT = range(3)  # how well the size that labels state fits an image's, from worst to best
 STRIP_PIXELS = 1 << 22
-UPRIGHT_TURNS = {
+UPRIGHT_TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -51,36 +52,45 @@ def read_image(
 ) -> Pixels:
     """Return an image as the model sees it: upright, (height, width, 3), uint8 RGB.
 
-    The keywords are as in `dataloader.dataset`, where a run's config.yaml has those that it was trained with.
+    The keywords are keys of `dataloader.dataset`. A run's config.yaml has the values that it was trained with.
     """
     return read_pixels(path, PixelRule.of(levels, bands, colours))
 
 
 def read_pixels(path: str | os.PathLike[str], rule: PixelRule) -> Pixels:
+    """Do what `read_image` does, for a caller that has a rule already."""
     with open_image(path, rule) as source:
-        if not rule.bands and (unread := source.unread()):
-            logger.warning("%s: %s", path, unread)
-        return _warn_if_blank(_to_array(_upright(_rgb(source, rule), source.orientation)), rule, path)
+        if not rule.bands:
+            unread = source.unread()
+            if unread:
+                logger.warning("%s: %s", path, unread)
+        pixels = _upright_pixels(source, rule)
+    _warn_if_blank(pixels, rule, path)
+    return pixels
 
 
 def as_rgb(image: Image.Image | NDArray[Any], rule: PixelRule = DEFAULT_RULE) -> Pixels:
     """Apply the rule to a Pillow image, or to an array of (height, width) or (height, width, bands)."""
     try:
         if isinstance(image, Image.Image):
-            source = Picture(image, rule)
-            return _warn_if_blank(_to_array(_upright(_rgb(source, rule), source.orientation)), rule)
-        if np.ma.is_masked(image) and image.dtype != np.uint8:  # as rasterio marks pixels with no data
-            image = np.ma.filled(image.astype(np.result_type(image.dtype, np.float32)), np.nan)
-        pixels = _warn_if_blank(_array_in_8_bits(np.asarray(image), rule), rule)
+            pixels = _upright_pixels(Picture(image, rule), rule)
+        else:
+            pixels = _array_in_8_bits(image, rule)
     except BandsError as error:
         raise DataError(f"The image in memory cannot be used: {error}") from None
-    return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else np.ascontiguousarray(pixels)
+    _warn_if_blank(pixels, rule, "An image in memory")
+    if pixels.shape[2] == 1:
+        return np.repeat(pixels, 3, axis=2)
+    return np.ascontiguousarray(pixels)
 
 
 def read_record_image(record: Mapping[str, Any]) -> Pixels:
     """Return a record's image in the frame of its labels: exactly (record["height"], record["width"], 3)."""
-    (image, _), size = open_record_image(record), (record["width"], record["height"])
-    return _to_array(image if image.size == size else image.resize(size, Image.Resampling.BILINEAR))
+    image, _ = open_record_image(record)
+    labelled_size = (record["width"], record["height"])
+    if image.size != labelled_size:
+        image = image.resize(labelled_size, Image.Resampling.BILINEAR)
+    return _to_array(image)
 
 
 def open_record_image(record: Mapping[str, Any], scale: float = 1.0) -> tuple[Image.Image, tuple[float, float]]:
@@ -88,25 +98,32 @@ def open_record_image(record: Mapping[str, Any], scale: float = 1.0) -> tuple[Im
 
     A JPEG that will be shown at `scale` times the labels' size may be decoded at a half or less, which is much faster.
     """
-    if (tile := record.get("tile")) is not None:
+    tile = record.get("tile")
+    if tile is not None:
         return tile, tile.size
-    labelled, rule = (record["width"], record["height"]), record.get("pixel_rule", DEFAULT_RULE)
+
+    rule = record.get("pixel_rule", DEFAULT_RULE)
+    labelled_size = (record["width"], record["height"])
     with open_image(record["file_name"], rule) as source:
-        reduction = source.reduce(scale * max(labelled))
-        rgb, stored, orientation = _rgb(source, rule), source.size, source.orientation
-    upright_fit, stored_fit = fits(labelled, stored, orientation)
+        reduction = source.reduce(scale * max(labelled_size))
+        image = _rgb(source, rule)
+        stored_size, orientation = source.size, source.orientation
+
+    upright_fit, stored_fit = fits(labelled_size, stored_size, orientation)
     if upright_fit == stored_fit == MISFIT:
-        raise ImageError(record["file_name"], describe_misfit(labelled, stored, orientation), "wrong-size")
-    orientation = 1 if stored_fit > upright_fit else orientation
-    width, height = upright_size(stored, orientation)
-    return _upright(rgb, orientation), (width / reduction, height / reduction)
+        raise ImageError(record["file_name"], describe_misfit(labelled_size, stored_size, orientation), "wrong-size")
+    if stored_fit > upright_fit:  # the labelling tool took no notice of the EXIF tag
+        orientation = 1
+    width, height = upright_size(stored_size, orientation)
+    return _upright(image, orientation), (width / reduction, height / reduction)
 
 
 @contextmanager
 def open_image(path: str | os.PathLike[str], rule: PixelRule = DEFAULT_RULE) -> Iterator["Picture | Tiff"]:
     """Read an image's header. Whatever then goes wrong in decoding it becomes an ImageError."""
     with named_errors(path):
-        if checked_head(path).startswith(TIFF_HEADS) and rule.levels != "legacy":
+        is_tiff = checked_head(path).startswith(TIFF_HEADS)
+        if is_tiff and rule.levels != BIT_DEPTH:
             from memdet.data.images.tiff import open_tiff  # most workers never need tifffile
 
             with open_tiff(path, rule) as tiff:
@@ -123,7 +140,11 @@ def read_header(path: str) -> tuple[Size, int]:
 
 
 def upright_size(stored: Size, orientation: int) -> Size:
-    return (stored[1], stored[0]) if orientation in TURNS and TURNS[orientation][0] else stored
+    width, height = stored
+    swaps_sides = orientation in TURNS and TURNS[orientation][0]
+    if swaps_sides:
+        return height, width
+    return width, height
 
 
 def fits(labelled: Size, stored: Size, orientation: int) -> tuple[int, int]:
@@ -143,59 +164,99 @@ def describe_misfit(labelled: Size, stored: Size, orientation: int) -> str:
 def _fit(labelled: Size, size: Size) -> int:
     if labelled == size:
         return EXACT
-    # The same shape, but for rounding each side of the smaller to whole pixels.
-    same_shape = abs(labelled[0] * size[1] - labelled[1] * size[0]) <= max(sum(labelled), sum(size))
-    return RESIZED if same_shape and (labelled[0] - size[0]) * (labelled[1] - size[1]) >= 0 else MISFIT
+    labelled_width, labelled_height = labelled
+    width, height = size
+    # Resizing rounds each side to whole pixels, which changes the proportions by up to this much.
+    rounding = max(labelled_width + labelled_height, width + height)
+    has_same_shape = abs(labelled_width * height - labelled_height * width) <= rounding
+    both_sides_change_alike = (labelled_width - width) * (labelled_height - height) >= 0
+    if has_same_shape and both_sides_change_alike:
+        return RESIZED
+    return MISFIT
+
+
+def _upright_pixels(source: "Picture | Tiff", rule: PixelRule) -> Pixels:
+    return _to_array(_upright(_rgb(source, rule), source.orientation))
 
 
 def _to_array(image: Image.Image) -> Pixels:
     """Copy in strips, since `np.array` makes two more copies of the whole image on the way."""
-    pixels, rows = np.empty((image.height, image.width, 3), np.uint8), max(STRIP_PIXELS // max(image.width, 1), 1)
-    for top in range(0, image.height, rows):
-        pixels[top : top + rows] = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))))
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    strip_rows = max(STRIP_PIXELS // max(image.width, 1), 1)
+    for top in range(0, image.height, strip_rows):
+        bottom = min(top + strip_rows, image.height)
+        pixels[top:bottom] = np.asarray(image.crop((0, top, image.width, bottom)))
     return pixels
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(UPRIGHT_TURNS[orientation]) if orientation in UPRIGHT_TURNS else image
+    if orientation in UPRIGHT_TURNS:
+        return image.transpose(UPRIGHT_TURNS[orientation])
+    return image
 
 
 def _rgb(source: "Picture | Tiff", rule: PixelRule) -> Image.Image:
+    """Decode an image to 8-bit RGB, still turned as it is stored."""
     decoded = source.decode(rule.bands)
     if isinstance(decoded, Image.Image):
         return decoded
-    pixels = 255 - rule.to_8_bits(decoded) if source.inverted else rule.to_8_bits(decoded)
+    pixels = rule.to_8_bits(decoded)  # (height, width, 1 or 3)
+    if source.inverted:
+        pixels = 255 - pixels
     if source.alpha is not None:
-        pixels = on_ground(pixels, source.alpha)
-    return Image.fromarray(pixels[..., 0]).convert("RGB") if pixels.shape[2] == 1 else Image.fromarray(pixels)
+        pixels = on_background(pixels, source.alpha)
+    if pixels.shape[2] == 1:
+        return Image.fromarray(pixels[..., 0]).convert("RGB")
+    return Image.fromarray(pixels)
 
 
-def _warn_if_blank(pixels: Pixels, rule: PixelRule, name: object = "An image in memory") -> Pixels:
-    """An image in other units than the dataset's lies wholly outside its range."""
-    if not isinstance(rule.levels, str) and (pixels.max() == 0 or pixels.min() == 255):
+def _warn_if_blank(pixels: Pixels, rule: PixelRule, name: object) -> None:
+    """An image in other units than the dataset's lies wholly outside the dataset's range."""
+    has_fixed_range = not isinstance(rule.levels, str)
+    if has_fixed_range and (pixels.max() == 0 or pixels.min() == 255):
         logger.warning("%s is blank under dataloader.dataset.levels=%s.", name, rule.keys()["levels"])
-    return pixels
 
 
 def _array_in_8_bits(array: NDArray[Any], rule: PixelRule) -> Pixels:
+    """Return (height, width, 1 or 3) pixels."""
+    if np.ma.is_masked(array) and array.dtype != np.uint8:  # rasterio masks the pixels that have no data
+        floats = array.astype(np.result_type(array.dtype, np.float32))
+        array = np.ma.filled(floats, np.nan)
+    array = np.asarray(array)
     if array.ndim == 2:
         array = array[..., None]
     values = _chosen_bands(array, rule)
+
+    alpha_band = None
     is_last_band_chosen = array.shape[2] - 1 in (rule.bands or ())
-    band = alpha_of_array(array) if rule.colours == "auto" and not is_last_band_chosen else None
-    values, alpha = apply_alpha(values, band)
+    if rule.colours == "auto" and not is_last_band_chosen:
+        alpha_band = alpha_of_array(array)
+    values, alpha = apply_alpha(values, alpha_band)
     pixels = rule.to_8_bits(values)
-    return pixels if alpha is None else on_ground(pixels, alpha)
+    if alpha is None:
+        return pixels
+    return on_background(pixels, alpha)
 
 
 def _chosen_bands(array: NDArray[Any], rule: PixelRule) -> NDArray[Any]:
-    count = array.shape[2] if array.ndim == 3 else 0
-    # Many channels on few rows are bands that stand first, as rasterio and torch have them.
-    if not count or not array.size or array.dtype.kind not in "buif" or count > max(4, min(array.shape[:2])):
+    if not _is_image_array(array):
         raise DataError(f"An image is an array of height x width x channels, but this is {array.dtype} {array.shape}.")
-    if not rule.bands and count > 4:
-        raise unclear_bands(count)
-    if not rule.bands or (array.dtype == np.uint8 and count == 3 <= max(rule.bands)):  # as `read_image` returns it
-        return array[..., : 1 if count < 3 else 3]
-    require_bands(rule.bands, count)
+    band_count = array.shape[2]
+    if not rule.bands:
+        if band_count > 4:
+            raise unclear_bands(band_count)
+        return array[..., :1] if band_count < 3 else array[..., :3]
+
+    # Three channels of 8 bits, though the rule names a later band, are what `read_image` returns under this rule.
+    if array.dtype == np.uint8 and band_count == 3 and max(rule.bands) >= 3:
+        return array
+    require_bands(rule.bands, band_count)
     return array[..., list(rule.bands)]
+
+
+def _is_image_array(array: NDArray[Any]) -> bool:
+    if array.ndim != 3 or not array.size or array.dtype.kind not in "buif":
+        return False
+    # Many channels on few rows are bands that stand first, as rasterio and torch have them.
+    height, width, channels = array.shape
+    return channels <= max(4, min(height, width))

@@ -29,7 +29,10 @@ class Thumbnail:
 
 
 def thumbnail_of(decoded: Image.Image | NDArray[Any], stored: Size, orientation: int, reduction: int) -> Thumbnail:
-    """`decoded` is in RGB, or is (height, width, 1 or 3) values of any depth."""
+    """Make the thumbnail of an RGB image, or of (height, width, 1 or 3) values of any depth.
+
+    `stored` is the size in the file, and `reduction` the divisor by which the image was decoded smaller.
+    """
     digest = hashlib.sha256(repr((stored, orientation)).encode())
     if isinstance(decoded, np.ndarray):
         if decoded.dtype != np.uint8:
@@ -41,7 +44,9 @@ def thumbnail_of(decoded: Image.Image | NDArray[Any], stored: Size, orientation:
         digest.update(strip.tobytes())
 
     # The last row and column of a reduced JPEG reach beyond the image.
-    extent = (0, 0, min(stored[0] / reduction, decoded.width), min(stored[1] / reduction, decoded.height))
+    right = min(stored[0] / reduction, decoded.width)
+    bottom = min(stored[1] / reduction, decoded.height)
+    extent = (0, 0, right, bottom)
     square = decoded.resize((GREY_SIDE, GREY_SIDE), Image.Resampling.BILINEAR, extent, reducing_gap=3)
     if orientation in UPRIGHT_TURNS:
         square = square.transpose(UPRIGHT_TURNS[orientation])

@@ -1,11 +1,14 @@
-"""TIFF as instruments write it. Bands are counted from 0 through the first page, and on through the pages like it."""
+"""Decoding TIFF as microscopes, satellites and other instruments write it, with any number of bands and pages.
+
+Bands are counted from 0 through the first page, and then on through the pages that have the same shape and type.
+"""
 
 import json
 import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -13,22 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage
 
-from memdet.data.images.decoding import (
-    BLENDING_BYTES,
-    RAW,
-    TOO_LARGE,
-    TURNS,
-    ImageError,
-    Picture,
-    opened,
-    orientation_of,
-)
+from memdet.data.images.decoding import BLENDING_BYTES, TURNS, Picture, opened, orientation_of
 from memdet.data.images.levels import PixelRule, Pixels, require_bands, unclear_bands
+from memdet.data.images.refusals import RAW, TOO_LARGE, ImageError
 from memdet.data.images.transparency import apply_alpha, is_measurement, opaque_value
 from memdet.data.limits import MAX_PIXELS
 
 MAX_VALUES = 4 * MAX_PIXELS  # of all bands that are decoded together
 PAGES_COUNTED = 1000
+MOST_BANDS_LAST = 32  # a page that is wider than this is a picture, and not one row of an array
 GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 # The three compressions of faxes, and the old JPEG. By number, since tifffile has renamed them.
 LEFT_TO_PILLOW = (2, 3, 4, 6)
@@ -47,58 +43,121 @@ def open_tiff(path: str | os.PathLike[str], rule: PixelRule) -> Iterator["Tiff"]
 
 
 class Tiff:
-    """Has the members of a `Picture`."""
+    """An open TIFF file that is not yet decoded. It has the same members as a `decoding.Picture`."""
 
     alpha: Pixels | None = None
 
     def __init__(self, path: str | os.PathLike[str], file: TiffFile, rule: PixelRule) -> None:
-        self._path, self._file = path, file
+        self._path = path
+        self._file = file
         if not file.pages:
             raise ImageError(path, "the TIFF is damaged: it has no page.")
         page = self._page = self._main_page()
         if DNG_VERSION_TAG in file.pages.first.tags or page.photometric in (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW):
             raise ImageError(path, RAW)
+
         self._array_shape = self._bands_last_shape()
-        height, width, self._count = self._array_shape or (page.imagelength, page.imagewidth, _band_count(page))
+        if self._array_shape:
+            height, width, self._band_count = self._array_shape
+        else:
+            height, width, self._band_count = page.imagelength, page.imagewidth, _band_count(page)
         self.size = width, height
         if width * height > MAX_PIXELS:
             raise ImageError(path, TOO_LARGE)
-        if width * height * self._count > MAX_VALUES:
-            raise ImageError(path, f"the image's {self._count} bands hold over {MAX_VALUES:,} values. Keep fewer.")
+        if width * height * self._band_count > MAX_VALUES:
+            raise ImageError(path, f"the image's {self._band_count} bands hold over {MAX_VALUES:,} values. Keep fewer.")
+
         tag = page.tags.valueof(ORIENTATION_TAG)
         self.orientation = int(tag) if tag in TURNS else 1
+        # Values of 8 bits are inverted as they are read. Deeper ones can be only once they have been scaled.
         self.inverted = page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample > 8
-        self._alpha_band = _alpha_band(page) if rule.colours == "auto" else None
+        self._alpha_band = None
+        if rule.colours == "auto":
+            self._alpha_band = _alpha_band(page)
 
     def reduce(self, long_side: float) -> int:
+        """A TIFF is always decoded at its full size."""
         return 1
 
     @property
     def value_bytes(self) -> int:
-        """The most that a pixel takes until it has 8 bits: its pages, the chosen bands, and those as floats."""
-        size = self._page.dtype.itemsize if self._page.dtype else 1
-        blending = 0 if self._alpha_band is None else BLENDING_BYTES
-        return (max(self._count, 3) + 3) * size + (3 * 4 if size == 2 else 0) + blending
+        """The most memory that one pixel takes until it has 8 bits."""
+        sample_bytes = self._page.dtype.itemsize if self._page.dtype else 1
+        total = max(self._band_count, 3) * sample_bytes  # the decoded pages
+        total += 3 * sample_bytes  # the chosen bands
+        if sample_bytes == 2:
+            total += 3 * 4  # those again as floats
+        if self._alpha_band is not None:
+            total += BLENDING_BYTES
+        return total
 
     def decode(self, bands: Sequence[int] | None) -> NDArray[Any]:
         """Return (height, width, 1 or 3) values, with NaN where GDAL's tag says that there are none."""
         bands = bands or self._default_bands()
+        per_page = self._band_count
         if self._array_shape:
-            require_bands(bands, self._count)
+            require_bands(bands, per_page)
             for page in self._file.series[0]:
                 self._require_whole(page)
             return self._file.asarray(maxworkers=1)[..., list(bands)]
-        pages = list(islice(self._stack(), max(bands) // self._count + 1))
-        require_bands(bands, len(pages) * self._count)
-        decoded = {index: self._samples(pages[index]) for index in {band // self._count for band in bands}}
-        values = np.stack([decoded[band // self._count][..., band % self._count] for band in bands], -1)
-        with suppress(ValueError), np.errstate(over="ignore"):
-            no_data = float(str(self._page.tags.valueof(GDAL_NODATA_TAG)).replace(",", "."))
-            if values.dtype != np.uint8 and (holes := values == no_data).any():
-                values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
-                values[holes] = np.nan
-        if max(bands) < self._count:  # else the bands of several pages are combined, and no one alpha is theirs
+
+        last_page = max(bands) // per_page
+        pages = list(islice(self._pages_like_the_main(), last_page + 1))
+        require_bands(bands, len(pages) * per_page)
+        places = [divmod(band, per_page) for band in bands]  # each band's page, and its number within that page
+        wanted_pages = {page_number for page_number, _ in places}
+        decoded = {page_number: self._samples(pages[page_number]) for page_number in wanted_pages}
+        values = np.stack([decoded[page_number][..., band] for page_number, band in places], axis=-1)
+        values = self._with_nan_for_no_data(values)
+        if last_page == 0:  # otherwise the bands of several pages are combined, and no one alpha is theirs
             values, self.alpha = self._with_alpha(values, decoded[0], bands)
+        return values
+
+    def unread(self) -> str:
+        """Say what `decode` leaves out when no bands are chosen, if anything."""
+        if self._array_shape:
+            return ""
+        page_count = 0
+        for page in islice(self._full_pages(), PAGES_COUNTED):
+            if page.imagelength * page.imagewidth >= math.prod(self.size):  # a smaller page is a preview
+                page_count += 1
+        if page_count > 1:
+            return self._describe_unread_pages(page_count)
+        if self._page.photometric == PHOTOMETRIC.RGB and self._colour_count() > 3:
+            return (
+                f"it has {self._band_count} bands, and only red, green and blue are read. "
+                "Choose with dataloader.dataset.bands, counted from 0; [0,1,2] keeps these."
+            )
+        if self._may_be_grey_and_alpha():
+            return "it has 2 bands, and only the first is read. Choose with dataloader.dataset.bands; [0] keeps it."
+        return ""
+
+    def _describe_unread_pages(self, page_count: int) -> str:
+        counted = f"{page_count:,}"
+        if page_count == PAGES_COUNTED:
+            counted += " or more"
+        if self._band_count == 1:
+            advice = "Choose one or three, counted from 0, as in dataloader.dataset.bands=[0,1,2]; [0] keeps the first."
+        else:
+            advice = (
+                "Choose with dataloader.dataset.bands; [0,1,2] keeps the first. "
+                f"Bands are counted on through the pages, {self._band_count} to each."
+            )
+        return f"it has {counted} pages, and only the first is read. {advice}"
+
+    def _with_nan_for_no_data(self, values: NDArray[Any]) -> NDArray[Any]:
+        if values.dtype == np.uint8:
+            return values
+        stated = str(self._page.tags.valueof(GDAL_NODATA_TAG))
+        try:
+            no_data = float(stated.replace(",", "."))  # some writers follow their locale
+        except ValueError:  # there is no such tag
+            return values
+        with np.errstate(over="ignore"):
+            is_hole = values == no_data
+        if is_hole.any():
+            values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+            values[is_hole] = np.nan
         return values
 
     def _with_alpha(
@@ -110,12 +169,13 @@ class Tiff:
         band = samples[..., self._alpha_band]
         if is_measurement(band):
             return values, None
-        if EXTRASAMPLE.ASSOCALPHA in self._page.extrasamples and not _needs_pillow(self._page):
+        is_premultiplied = EXTRASAMPLE.ASSOCALPHA in self._page.extrasamples
+        if is_premultiplied and not _needs_pillow(self._page):  # Pillow undoes that itself
             values = _unmultiplied(values, band)
         return apply_alpha(values, band)
 
     def _require_whole(self, page: Any) -> None:
-        """Some releases of tifffile fill in black for what a file lacks."""
+        """Refuse a file that is cut off. Some releases of tifffile would fill in black for what it lacks."""
         if page is None or len(page.dataoffsets) < math.prod(page.chunked):
             raise ImageError(self._path, CUT_OFF)
         if page.is_contiguous:  # its size is known, and some writers state too large a one
@@ -125,68 +185,63 @@ class Tiff:
         if max(ends, default=math.inf) > self._file.filehandle.size:
             raise ImageError(self._path, CUT_OFF)
 
-    def unread(self) -> str:
-        """Say what is left out when no bands are chosen."""
-        if self._array_shape:
-            return ""
-        size = math.prod(self.size)
-        later = islice(self._full_pages(), PAGES_COUNTED)
-        pages = sum(page.imagelength * page.imagewidth >= size for page in later)  # a smaller one is a preview
-        advice = "Choose one or three, counted from 0, as in dataloader.dataset.bands=[0,1,2]; [0] keeps the first."
-        if pages > 1:
-            counted = f"{pages:,}{' or more' if pages == PAGES_COUNTED else ''}"
-            numbering = f" Bands are counted on through the pages, {self._count} to each." if self._count > 1 else ""
-            advice = advice if self._count == 1 else "Choose with dataloader.dataset.bands; [0,1,2] keeps the first."
-            return f"it has {counted} pages, and only the first is read. {advice}{numbering}"
-        if self._page.photometric == PHOTOMETRIC.RGB and self._colours() > 3:
-            advice = "Choose with dataloader.dataset.bands, counted from 0; [0,1,2] keeps these."
-            return f"it has {self._count} bands, and only red, green and blue are read. {advice}"
-        if self._may_be_grey_and_alpha():
-            return "it has 2 bands, and only the first is read. Choose with dataloader.dataset.bands; [0] keeps it."
-        return ""
-
     def _full_pages(self) -> Iterator[Any]:
+        """Yield the pages that are marked neither as a smaller copy nor as a mask."""
         pages: Any = self._file.pages
         return (page for page in pages if not page.is_reduced and not page.is_mask)
 
     def _main_page(self) -> Any:
-        """Return the first page that is no thumbnail, which not every writer marks as one."""
-        first, *rest = list(islice(self._full_pages(), 2)) or [self._file.pages.first]
-        is_small = rest and 2 * first.imagewidth <= rest[0].imagewidth and 2 * first.imagelength <= rest[0].imagelength
-        return rest[0] if is_small else first
+        """Return the first page that is no thumbnail. Not every writer marks its thumbnail as one."""
+        pages = list(islice(self._full_pages(), 2))
+        if not pages:
+            return self._file.pages.first
+        if len(pages) == 1:
+            return pages[0]
+        first, second = pages
+        if 2 * first.imagewidth <= second.imagewidth and 2 * first.imagelength <= second.imagelength:
+            return second
+        return first
 
-    def _stack(self) -> Iterator[Any]:
-        first = self._page
-        yield first
+    def _pages_like_the_main(self) -> Iterator[Any]:
+        main = self._page
+        yield main
         for page in self._full_pages():
-            if page.index != first.index and (page.shaped, page.dtype) == (first.shaped, first.dtype):
+            if page.index != main.index and (page.shaped, page.dtype) == (main.shaped, main.dtype):
                 yield page
 
     def _bands_last_shape(self) -> tuple[int, int, int] | None:
-        """tifffile writes an array of height x width x bands as a page for each row, and notes its shape."""
+        """Return the shape of a (height, width, bands) array that tifffile wrote, or None for any other file.
+
+        tifffile writes such an array as one page for each row, and notes the shape in the first page's description.
+        """
         page = self._page
-        if page.is_shaped and page.samplesperpixel == 1 and page.imagewidth < min(page.imagelength, 32):
-            shape = self._file.series[0].shape
-            stated = json.loads(page.description)["shape"] if page.description.startswith("{") else shape
-            if math.prod(shape) < math.prod(stated):
+        is_one_row = page.samplesperpixel == 1 and page.imagewidth < min(page.imagelength, MOST_BANDS_LAST)
+        if not page.is_shaped or not is_one_row:
+            return None
+        shape = self._file.series[0].shape
+        if page.description.startswith("{"):
+            stated_shape = json.loads(page.description)["shape"]
+            if math.prod(shape) < math.prod(stated_shape):
                 raise ImageError(self._path, CUT_OFF)
-            if len(shape) == 3 and shape[0] > shape[2]:
-                return shape[0], shape[1], shape[2]
+        if len(shape) == 3 and shape[0] > shape[2]:
+            return shape[0], shape[1], shape[2]
         return None
 
-    def _colours(self) -> int:
-        return self._count - sum(extra != EXTRASAMPLE.UNSPECIFIED for extra in self._page.extrasamples)
+    def _colour_count(self) -> int:
+        """Count the bands that are not marked as alpha."""
+        alpha_count = sum(extra != EXTRASAMPLE.UNSPECIFIED for extra in self._page.extrasamples)
+        return self._band_count - alpha_count
 
     def _may_be_grey_and_alpha(self) -> bool:
         """Not every writer marks alpha as such."""
-        return self._colours() == 2 and self._page.dtype == np.uint8 and not self._array_shape
+        return self._colour_count() == 2 and self._page.dtype == np.uint8 and not self._array_shape
 
     def _default_bands(self) -> Sequence[int]:
-        if self._page.photometric not in GREYS or self._colours() == 3:
-            return range(min(self._count, 3))
-        if self._colours() == 1 or self._may_be_grey_and_alpha():
+        if self._page.photometric not in GREYS or self._colour_count() == 3:
+            return range(min(self._band_count, 3))
+        if self._colour_count() == 1 or self._may_be_grey_and_alpha():
             return [0]
-        raise unclear_bands(self._count)
+        raise unclear_bands(self._band_count)
 
     def _samples(self, page: TiffPage) -> NDArray[Any]:
         """Return a page as (height, width, bands)."""
@@ -195,17 +250,17 @@ class Tiff:
             return self._through_pillow(page)
         if page.dtype is None or page.dtype.kind == "c":
             raise ImageError(self._path, "its pixels are not real numbers. Save the magnitude of complex ones.")
-        values = np.moveaxis(page.asarray(squeeze=False, maxworkers=1), (2, 3), (0, 1))
-        values = values.reshape(page.imagelength, page.imagewidth, -1)
+        values = page.asarray(squeeze=False, maxworkers=1)  # (planes, depth, height, width, samples)
+        values = np.moveaxis(values, (2, 3), (0, 1)).reshape(page.imagelength, page.imagewidth, -1)
         if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
-            palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)  # some writers leave it at 8 bits
-            colours = palette.astype(np.uint8)[values[..., 0].astype(np.uint16)]
-            return colours if _alpha_band(page) is None else np.dstack([colours, values[..., 1].astype(np.uint8)])
+            return _from_palette(page, values)
         if values.dtype not in (np.uint8, np.bool_):
             return values
+
         values = values.view(np.uint8)
         if isinstance(page.bitspersample, int) and page.bitspersample < 8:
-            values = (values.astype(np.uint16) * 255 // (2**page.bitspersample - 1)).astype(np.uint8)
+            white = 2**page.bitspersample - 1
+            values = (values.astype(np.uint16) * 255 // white).astype(np.uint8)
         if page.photometric != PHOTOMETRIC.MINISWHITE:
             return values
         inverted = 255 - values
@@ -214,38 +269,60 @@ class Tiff:
         return inverted
 
     def _through_pillow(self, page: TiffPage) -> NDArray[Any]:
+        """Decode a page with Pillow, and turn it back to how it is stored, since Pillow turns it upright."""
         with opened(self._path) as image:
             image.seek(page.index)
             if self.orientation != 1:  # by its name, Pillow would map the file into memory with the sides swapped
                 image.filename = ""  # type: ignore[attr-defined]
-            swap, mirror_x, mirror_y = TURNS.get(orientation_of(image), (False,) * 3)
-            upright = Picture(image).samples()
-        values = upright[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
-        return values.swapaxes(0, 1) if swap else values
+            swap, mirror_x, mirror_y = TURNS.get(orientation_of(image), (False, False, False))
+            values = Picture(image).samples()
+        if mirror_y:
+            values = values[::-1]
+        if mirror_x:
+            values = values[:, ::-1]
+        if swap:
+            values = values.swapaxes(0, 1)
+        return values
 
 
 def _band_count(page: TiffPage) -> int:
-    is_converted = page.photometric not in (*GREYS, PHOTOMETRIC.RGB)
-    return 3 if is_converted else page.samplesperpixel * page.imagedepth
+    if page.photometric in (*GREYS, PHOTOMETRIC.RGB):
+        return page.samplesperpixel * page.imagedepth
+    return 3  # a palette, CMYK and the other colour spaces are converted to RGB
+
+
+def _from_palette(page: Any, values: NDArray[Any]) -> Pixels:
+    """Look up the colours of (height, width, 1 or 2) values: an index, and perhaps alpha."""
+    palette = page.colormap.T  # (entries, 3)
+    if palette.max() > 255:  # the standard asks for 16 bits, and some writers leave it at 8
+        palette = palette >> 8
+    colours = palette.astype(np.uint8)[values[..., 0].astype(np.uint16)]
+    if _alpha_band(page) is None:
+        return colours
+    return np.dstack([colours, values[..., 1].astype(np.uint8)])
 
 
 def _alpha_band(page: TiffPage) -> int | None:
     """Return the place, among the bands that `Tiff._samples` gives, of the one that the page calls alpha."""
-    extras = [index for index, extra in enumerate(page.extrasamples) if extra in ALPHAS]
-    if not extras or page.imagedepth > 1:
+    alpha_extras = [index for index, extra in enumerate(page.extrasamples) if extra in ALPHAS]
+    if not alpha_extras or page.imagedepth > 1:
         return None
+    if _needs_pillow(page):  # which keeps the alpha of RGBA alone
+        is_rgba = page.photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 4
+        return 3 if is_rgba else None
     if page.photometric == PHOTOMETRIC.PALETTE and page.samplesperpixel == 2:
-        return None if _needs_pillow(page) else 3
-    if _needs_pillow(page):
-        return 3 if page.photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 4 else None
-    return page.samplesperpixel - len(page.extrasamples) + extras[0]
+        return 3  # after the three colours that the index stands for
+    first_extra = page.samplesperpixel - len(page.extrasamples)
+    return first_extra + alpha_extras[0]
 
 
 def _unmultiplied(values: NDArray[Any], alpha: NDArray[Any]) -> NDArray[Any]:
     """Return the colours of pixels that were stored multiplied by their alpha."""
     opacity = alpha[..., None] / np.float32(opaque_value(alpha))
     colours = values / np.where(opacity > 0, opacity, 1)
-    return np.rint(colours.clip(0, 255)).astype(np.uint8) if values.dtype == np.uint8 else colours
+    if values.dtype == np.uint8:
+        return np.rint(colours.clip(0, 255)).astype(np.uint8)
+    return colours
 
 
 def _needs_pillow(page: TiffPage) -> bool:

@@ -1,32 +1,34 @@
-"""Showing what is transparent on a plain ground, as a viewer does. The colour under a clear pixel means nothing."""
+"""Showing a transparent image on a plain background, as a viewer does.
 
-import math
+The colour that is stored under a transparent pixel means nothing, so the model must not see it.
+"""
+
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from memdet.data.images.levels import SAMPLED_PIXELS, SENSOR_DEPTHS, Pixels
+from memdet.data.images.levels import SENSOR_DEPTHS, Pixels, sampled
 
 GREY, WHITE = 128, 255
-LEAST_CONTRAST = 64  # levels between an object and its ground, in at least one channel
+LEAST_CONTRAST = 64  # levels between an object and its background, in at least one channel
 
 
-def on_ground(colours: Pixels, alpha: Pixels) -> Pixels:
-    """Blend (height, width, 1 or 3) colours with a ground, by their (height, width) alpha.
+def on_background(colours: Pixels, alpha: Pixels) -> Pixels:
+    """Blend (height, width, 1 or 3) colours with a background, by their (height, width) alpha.
 
-    The ground is grey, on which both black and white show, unless white hides less of this image.
+    The background is grey, on which both black and white show, unless white hides less of this image.
     """
-    visible = _sample(colours)[_sample(alpha) > 0].astype(np.int16)  # (pixels, channels)
+    visible = sampled(colours)[sampled(alpha) > 0].astype(np.int16)  # (pixels, channels)
 
-    def hidden_by(ground: int) -> int:
-        is_alike = (np.abs(visible - ground) < LEAST_CONTRAST).all(axis=1)
+    def hidden_by(background: int) -> int:
+        is_alike = (np.abs(visible - background) < LEAST_CONTRAST).all(axis=1)
         return int(is_alike.sum())
 
-    ground = min((GREY, WHITE), key=hidden_by)
+    background = min((GREY, WHITE), key=hidden_by)
     image = Image.fromarray(colours[..., 0] if colours.shape[2] == 1 else colours)
-    canvas = Image.new(image.mode, image.size, (ground,) * colours.shape[2])
+    canvas = Image.new(image.mode, image.size, (background,) * colours.shape[2])
     canvas.paste(image, mask=Image.fromarray(alpha))
     return np.array(canvas).reshape(colours.shape)
 
@@ -34,28 +36,32 @@ def on_ground(colours: Pixels, alpha: Pixels) -> Pixels:
 def apply_alpha(values: NDArray[Any], band: NDArray[Any] | None) -> tuple[NDArray[Any], Pixels | None]:
     """Apply an alpha band to (height, width, 1 or 3) values, as far as their depth allows.
 
-    Values of 8 bits are put on their ground. Deeper ones must be scaled first: their clear pixels become NaN, so that
-    those have no say in the range, and the alpha that is still to be applied is returned with them.
+    Values of 8 bits are put on their background at once. Deeper ones must be scaled first, so the alpha that is still
+    to be applied is returned with them. Their transparent pixels become NaN, and so have no say in the scaling.
     """
     if band is None or band.min() >= opaque_value(band):
         return values, None
     if not band.any():  # padding, as in a screen capture or a rendering. Taken as alpha, it would leave no picture.
         return values, None
-    alpha = band if band.dtype == np.uint8 else _alpha_in_8_bits(band)
+    alpha = _alpha_in_8_bits(band)
     if values.dtype == np.uint8:
-        return on_ground(values, alpha), None
+        return on_background(values, alpha), None
     values = values.astype(np.result_type(values.dtype, np.float32))
     values[alpha == 0] = np.nan
     return values, alpha
 
 
 def opaque_value(band: NDArray[Any]) -> float:
-    """Writers disagree: in 16 bits GDAL has used 255, and a 12-bit sensor's alpha ends at 4095."""
+    """Return the value that stands for opaque in an alpha band.
+
+    Writers disagree: in 16 bits GDAL has used 255, and a 12-bit sensor's alpha ends at 4095.
+    """
     highest = float(np.nanmax(band))
     if band.dtype.kind in "bf" and highest <= 1:
         return 1
-    usual = (2**bits - 1 for bits in SENSOR_DEPTHS)
-    return next((value for value in usual if highest == value), 255 if highest <= 255 else 65535)
+    if highest in [2**bits - 1 for bits in SENSOR_DEPTHS]:
+        return int(highest)
+    return 255 if highest <= 255 else 65535
 
 
 def is_measurement(band: NDArray[Any]) -> bool:
@@ -65,7 +71,9 @@ def is_measurement(band: NDArray[Any]) -> bool:
     """
     if min(band.shape) < 2:
         return False
-    here, right, below = _sample(band[:-1, :-1]), _sample(band[:-1, 1:]), _sample(band[1:, :-1])
+    here = sampled(band[:-1, :-1])
+    right = sampled(band[:-1, 1:])
+    below = sampled(band[1:, :-1])
     varied = np.count_nonzero((here != right) & (here != below))
     if varied > here.size / 2:
         return True
@@ -83,15 +91,14 @@ def alpha_of_array(array: NDArray[Any]) -> NDArray[Any] | None:
     lowest, highest = band.min(), band.max()
     if highest == 0:  # padding, as in a screen capture
         return None
-    has_alphas_range = lowest == 0 or (lowest > 0 and highest == opaque_value(band))
-    return band if has_alphas_range and not is_measurement(band) else None
+    has_range_of_alpha = lowest == 0 or (lowest > 0 and highest == opaque_value(band))
+    if has_range_of_alpha and not is_measurement(band):
+        return band
+    return None
 
 
 def _alpha_in_8_bits(band: NDArray[Any]) -> Pixels:
+    if band.dtype == np.uint8:
+        return band
     scaled = np.nan_to_num(band.astype(np.float32) * (255 / opaque_value(band)), copy=False)
     return np.rint(scaled.clip(0, 255)).astype(np.uint8)
-
-
-def _sample(values: NDArray[Any]) -> NDArray[Any]:
-    step = math.ceil(math.sqrt(values.shape[0] * values.shape[1] / SAMPLED_PIXELS))
-    return values[::step, ::step]
