@@ -1,4 +1,4 @@
-"""From the host's images and labels to batches on the device, and back to exact arithmetic."""
+"""Helpers that turn images and labels on the host into batches on the model's device."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -12,27 +12,33 @@ from memdet.pinning import pinned
 
 Result = TypeVar("Result")
 
-PATCH = 16
+PATCH = 16  # the side of a ViT's patch, in pixels
 # ImageNet's statistics, on the scale of 0 to 255.
 PIXEL_MEAN = (123.675, 116.28, 103.53)
 PIXEL_STD = (58.395, 57.12, 57.375)
-Statistics = tuple[Sequence[float], Sequence[float]]  # a mean and a deviation
+Statistics = tuple[Sequence[float], Sequence[float]]  # the mean and the standard deviation of red, green and blue
 
 
 def normalised_batch(
     images: Sequence[Tensor], size: tuple[int, int], like: Tensor, statistics: Statistics = (PIXEL_MEAN, PIXEL_STD)
 ) -> Tensor:
-    """Return (B, 3, *size) with the dtype and device of `like`, padded with zeros below and to the right."""
-    mean, std = upload_as(np.array(statistics), like)
+    """Normalise (3, height, width) uint8 images into one batch, (B, 3, *size), with the dtype and device of `like`.
+
+    A smaller image is padded below and to the right. The padding is zero after normalising.
+    """
+    mean, std = upload_as(np.array(statistics), like)  # (3,) each
+    # Filled with the mean, and laid out channels-last, in which convolutions run fastest.
     batch = mean.repeat(len(images), *size, 1).permute(0, 3, 1, 2)
     for slot, image in zip(batch, images, strict=True):
-        slot[:, : image.shape[1], : image.shape[2]].copy_(upload(image, like.device))
+        _, height, width = image.shape
+        slot[:, :height, :width].copy_(upload(image, like.device))
     return batch.sub_(mean[:, None, None]).div_(std[:, None, None])
 
 
 def box_limits(images: Sequence[Tensor]) -> NDArray[np.int64]:
-    """Return each image's width, height, width and height, (B, 1, 4)."""
-    return np.array([[[image.shape[2], image.shape[1]] * 2] for image in images], np.int64)
+    """Return the largest x0, y0, x1 and y1 of a box in each image, (B, 1, 4)."""
+    sizes = [image.shape[1:] for image in images]
+    return np.array([[[width, height, width, height]] for height, width in sizes], np.int64)
 
 
 def in_batches(
@@ -44,13 +50,15 @@ def in_batches(
         groups.setdefault(key(image), []).append(index)
     results: dict[int, Result] = {}
     for group in groups.values():
-        results.update(zip(group, run([images[index] for index in group]), strict=True))
+        batch = [images[index] for index in group]
+        results.update(zip(group, run(batch), strict=True))
     return [results[index] for index in range(len(images))]
 
 
 def padded(rows: Sequence[NDArray[Any]], fill: float = 0) -> NDArray[Any]:
     """Stack arrays of different lengths, (B, longest, ...). There is at least one column, so that 0 is an index."""
-    table = np.full((len(rows), max(1, *map(len, rows)), *rows[0].shape[1:]), fill, rows[0].dtype)
+    longest = max(1, *map(len, rows))
+    table = np.full((len(rows), longest, *rows[0].shape[1:]), fill, rows[0].dtype)
     for slot, row in zip(table, rows, strict=True):
         slot[: len(row)] = row
     return table
@@ -65,8 +73,9 @@ def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
 
 
 def upload_as(values: NDArray[Any], like: Tensor) -> Tensor:
-    """Upload numbers for box arithmetic, to the device of `like`, and in its dtype."""
-    return upload(values.astype(np.float64 if like.dtype == torch.float64 else np.float32), like.device)
+    """Upload numbers for box arithmetic, to the device of `like`. They become fp32, or fp64 if `like` is."""
+    dtype = np.float64 if like.dtype == torch.float64 else np.float32
+    return upload(values.astype(dtype), like.device)
 
 
 def wide(tensor: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ _NAMESPACES = [Namespace, SimpleNamespace]  # the rfdetr package saves its argum
 
 
 class _ArrayUnpickler(pickle.Unpickler):
+    """Reads detectron2's .pkl files, and refuses every class and function but those that make up an array."""
+
     def find_class(self, module: str, name: str) -> Any:
         try:
             return _ARRAY_PARTS[module.replace("numpy._core", "numpy.core"), name]
@@ -62,24 +64,29 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def tensors_in(content: Any, path: Path) -> dict[str, Tensor]:
     """Return the model's tensors among what the file at `path` holds."""
-    is_lightnings = isinstance(content, Mapping) and "pytorch-lightning_version" in content and "model" not in content
+    if not isinstance(content, Mapping):
+        raise WeightsError(f"{path} holds no named tensors.")
+    is_from_lightning = "pytorch-lightning_version" in content and "model" not in content
     for wrapper in ("model", "state_dict"):
-        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+        if isinstance(content.get(wrapper), Mapping):
             content = content[wrapper]
-    items = content.items() if isinstance(content, Mapping) else ()
-    tensors = {
-        _own_name(str(name), is_lightnings): value if isinstance(value, Tensor) else torch.tensor(value)
-        for name, value in items
-        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "fiub")
-    }
+
+    tensors = {}
+    for stored_name, value in content.items():
+        name = _without_wrappers(str(stored_name), is_from_lightning)
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "fiub":  # numbers and booleans
+            tensors[name] = torch.tensor(value)
     if not tensors:
         raise WeightsError(f"{path} holds no named tensors.")
     return tensors
 
 
-def _own_name(name: str, is_lightnings: bool) -> str:
+def _without_wrappers(name: str, is_from_lightning: bool) -> str:
     """Take off what a Lightning module, DistributedDataParallel and torch.compile put before a parameter's name."""
-    name = name.removeprefix("model.") if is_lightnings else name
+    if is_from_lightning:
+        name = name.removeprefix("model.")
     return name.removeprefix("module.").replace("_orig_mod.", "")
 
 

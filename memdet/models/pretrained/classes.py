@@ -12,6 +12,7 @@ from memdet.models.pretrained.coco import NO_CLASS, coco_classes
 from memdet.models.pretrained.sources import Pretrained
 
 MOST_NAMED = 5  # classes in a note
+# The names of a class layer's bias. A softmax has a last row for the background, and a sigmoid as a rule has none.
 SOFTMAX_BIAS = r"(cls_score|class_labels_classifier(\.layers\.2)?)\.bias$"
 SIGMOID_BIAS = "class_embed.bias"
 
@@ -21,9 +22,9 @@ class ClassMatch:
     """Which row of the weights' class layers belongs to each class of the data."""
 
     rows: list[int | None]  # None for a class that the weights do not know
-    known_count: int
+    known_count: int  # of the weights' classes
     spare_rows: list[int]  # of the classes that the weights have learned, and that the data lacks
-    note: str
+    note: str  # tells the user what is kept
 
     @property
     def keeps_any(self) -> bool:
@@ -31,14 +32,19 @@ class ClassMatch:
 
 
 def match_classes(pretrained: Pretrained, known_count: int, classes: Sequence[str], may_reset: bool) -> ClassMatch:
-    """Match by name. `known_count` is the number of classes in the weights' layers, less any row for the background."""
-    known = pretrained.classes if pretrained.classes and len(pretrained.classes) == known_count else None
-    if known is None and known_count == len(classes):
+    """Match the data's classes with the weights' by name.
+
+    `known_count` is the number of classes in the weights' layers, less any row for the background. Without
+    `may_reset`, as when weights are only scored, both must have the same classes.
+    """
+    known = pretrained.classes or []
+    has_names = len(known) == known_count > 0
+    if not has_names and known_count == len(classes):
         note = "The class layers are kept: the weights have as many classes as this data, though no names."
         return ClassMatch(list(range(known_count)), known_count, [], note)
 
     # A published detector's file has no names, or transformers' stand-ins for them.
-    if known is None or (has_no_names(known) and set(known).isdisjoint(classes)):
+    if not has_names or (has_no_names(known) and set(known).isdisjoint(classes)):
         known = coco_classes(known_count) or [""] * known_count
     rows = _rows_by_name(known, classes)
     kept = set(rows)
@@ -74,9 +80,10 @@ def take_rows(theirs: Tensor, own: Tensor, rows: Sequence[int | None]) -> Tensor
     """Return `own`, (K, ...), with the given rows of `theirs` in place of its own. A row of None stays as it is."""
     if theirs.shape[1:] != own.shape[1:] or len(rows) != len(own):
         return theirs  # of another model, which loading then reports
-    places = [place for place, row in enumerate(rows) if row is not None]
+    own_rows = [place for place, row in enumerate(rows) if row is not None]
+    their_rows = [row for row in rows if row is not None]
     result = own.detach().to("cpu", copy=True)
-    result[places] = theirs[[row for row in rows if row is not None]].to(result)
+    result[own_rows] = theirs[their_rows].to(result)
     return result
 
 
@@ -86,16 +93,20 @@ def has_no_names(classes: Sequence[str]) -> bool:
 
 
 def _rows_by_name(known: Sequence[str], classes: Sequence[str]) -> list[int | None]:
-    """`Traffic_Light` is `traffic light`, unless either side tells such spellings apart."""
+    """Return each class's row among the `known` ones.
+
+    `Traffic_Light` matches `traffic light`, unless either list has two names that differ only in that way.
+    """
     if list(known) == list(classes):  # a name may stand twice, as COCO's unused ids do
         return list(range(len(known)))
     row_of_name = {name: row for row, name in enumerate(known)}
-    their_spellings, own_spellings = Counter(map(_spelling, known)), Counter(map(_spelling, classes))
-    row_of_spelling = {
-        spelling: row
-        for row, spelling in enumerate(map(_spelling, known))
-        if their_spellings[spelling] == own_spellings[spelling] == 1
-    }
+    their_spellings = Counter(map(_spelling, known))
+    own_spellings = Counter(map(_spelling, classes))
+    row_of_spelling = {}
+    for row, name in enumerate(known):
+        spelling = _spelling(name)
+        if their_spellings[spelling] == own_spellings[spelling] == 1:
+            row_of_spelling[spelling] = row
     return [row_of_name.get(name, row_of_spelling.get(_spelling(name))) for name in classes]
 
 
@@ -113,5 +124,7 @@ def _note(classes: Sequence[str], new: Sequence[str]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + more
+    shown = ", ".join(names[:MOST_NAMED])
+    if len(names) > MOST_NAMED:
+        return f"{shown} and {len(names) - MOST_NAMED} more"
+    return shown

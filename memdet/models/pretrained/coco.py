@@ -8,7 +8,7 @@ _BY_ID = (
     "cake,chair,couch,potted plant,bed,-,dining table,-,-,toilet,-,tv,laptop,mouse,remote,keyboard,cell phone,"
     "microwave,oven,toaster,sink,refrigerator,-,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
 )
-# DETR and its heirs have a class for every id up to 90. Eleven of those are never labelled.
+# DETR, YOLOS and RF-DETR have a class for every id up to 90. Eleven of those ids are never labelled.
 NO_CLASS = "N/A"
 COCO_CLASSES_BY_ID = tuple(NO_CLASS if name == "-" else name for name in _BY_ID.split(","))
 COCO_CLASSES = tuple(name for name in COCO_CLASSES_BY_ID if name != NO_CLASS)
@@ -16,4 +16,7 @@ COCO_CLASSES = tuple(name for name in COCO_CLASSES_BY_ID if name != NO_CLASS)
 
 def coco_classes(count: int) -> list[str] | None:
     """Return the classes of a published detector whose layers have so many; None if there is no such detector."""
-    return next((list(names) for names in (COCO_CLASSES, COCO_CLASSES_BY_ID) if len(names) == count), None)
+    for names in (COCO_CLASSES, COCO_CLASSES_BY_ID):
+        if len(names) == count:
+            return list(names)
+    return None

@@ -28,13 +28,13 @@ def download(address: str) -> Path:
     """Return the file in the cache. Only a file that has been read as weights is ever put there."""
     url, fragment = urldefrag(address)
     path = _place_of(url)
-    if path.is_file() and not _is_web_page(path):  # earlier releases kept whatever a server sent
+    if _is_cached(path):
         _require_checksum(path, fragment, url)
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.parent / ".lock"):
-            if not path.is_file() or _is_web_page(path):  # else another process has fetched it meanwhile
+            if not _is_cached(path):  # another process may have fetched it while this one waited
                 partial = _transfer(url, path)
                 _keep_if_sound(partial, path, fragment, url)
     except WeightsError:
@@ -55,7 +55,9 @@ def reason_of(error: BaseException) -> str:
 def status_of(error: BaseException) -> int | None:
     """Return the HTTP status behind a failure, if a server answered."""
     response = getattr(_telling_cause(error), "response", None)
-    return None if response is None else response.status_code
+    if response is None:
+        return None
+    return response.status_code
 
 
 def _telling_cause(error: BaseException) -> BaseException:
@@ -65,10 +67,16 @@ def _telling_cause(error: BaseException) -> BaseException:
     return error
 
 
+def _is_cached(path: Path) -> bool:
+    """A cache that an earlier release filled may hold a server's login page in place of the weights."""
+    return path.is_file() and not _is_web_page(path)
+
+
 def _place_of(url: str) -> Path:
+    """Return the file's path in the cache. All signed links to one file share it."""
     parts = urlsplit(url)
     fields = parse_qsl(parts.query, keep_blank_values=True)
-    query = [pair for pair in fields if not re.fullmatch(SIGNATURE_FIELDS, pair[0].lower())]
+    query = [(key, value) for key, value in fields if not re.fullmatch(SIGNATURE_FIELDS, key.lower())]
     identity = parts._replace(query=urlencode(query)).geturl()
     name = re.sub(r"[^\w.%+-]", "_", PurePosixPath(parts.path).name).strip(".") or "weights"
     return cache_folder() / "weights" / _digest(identity) / name
@@ -85,9 +93,10 @@ def _transfer(url: str, path: Path) -> Path:
             earlier.unlink()
     with partial.open("ab") as file:
         # The last byte is fetched again, since a server refuses a range that starts at the file's end.
-        held = file.truncate(max(file.tell() - 1, 0))
-        file.seek(held)
-        http_get(url, file, resume_size=held, displayed_filename=path.name)
+        kept_bytes = max(file.tell() - 1, 0)
+        file.truncate(kept_bytes)
+        file.seek(kept_bytes)
+        http_get(url, file, resume_size=kept_bytes, displayed_filename=path.name)
     return partial
 
 
@@ -97,12 +106,14 @@ def _version_of(url: str) -> str:
 
     with suppress(Exception):  # a signed link allows only the download itself, which will report any real failure
         response = get_session().head(url, follow_redirects=True, timeout=HEADER_SECONDS).raise_for_status()
-        if stamp := response.headers.get("ETag") or response.headers.get("Last-Modified"):
+        stamp = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        if stamp:
             return f"{stamp} {response.headers.get('Content-Length')}"
     return ""
 
 
 def _keep_if_sound(partial: Path, path: Path, fragment: str, url: str) -> None:
+    """Move a finished download to `path` if it can be read as weights, and otherwise delete it."""
     try:
         if _is_web_page(partial):
             raise UnreachableError(f"{url} gave a web page, and not weights. It may ask for a login.")
@@ -121,7 +132,7 @@ def _keep_if_sound(partial: Path, path: Path, fragment: str, url: str) -> None:
 def _require_whole_archive(path: Path) -> None:
     """PyTorch's files are archives with checksums, which `torch.load` does not compare."""
     with path.open("rb") as file:
-        if file.read(4) != b"PK\x03\x04":
+        if file.read(4) != b"PK\x03\x04":  # how every zip archive begins
             return
         archive = zipfile.ZipFile(file)
         has_checksums = any(member.CRC for member in archive.infolist())  # torch.save can be told to leave them out
@@ -143,6 +154,7 @@ def _require_checksum(path: Path, fragment: str, url: str) -> None:
 
 
 def _is_web_page(path: Path) -> bool:
+    """Say whether the file begins with an HTML or XML tag, perhaps after a byte-order mark and white space."""
     with path.open("rb") as file:
         return bool(re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z][^\0]{8}", file.read(1024)))
 

@@ -16,7 +16,9 @@ def read_exported_config(weights: Path) -> dict[str, Any]:
         return {}
     try:
         text = path.read_bytes()
-        values = _values_of_spec(text) if text.startswith(FIRST_WORDS) else {}
+        if not text.startswith(FIRST_WORDS):
+            return {}
+        values = _values_of_spec(text)
         if not values:
             return {}
         if not all(isinstance(name, str) for name in values["classes"]):
@@ -27,6 +29,7 @@ def read_exported_config(weights: Path) -> dict[str, Any]:
 
 
 def _values_of_spec(text: bytes) -> dict[str, Any]:
+    """Return the keywords of the file's `spec = SimpleNamespace(...)`."""
     for statement in ast.parse(text).body:
         match statement:
             case ast.Assign(targets=[ast.Name(id="spec")], value=ast.Call(keywords=keywords)):
@@ -35,17 +38,15 @@ def _values_of_spec(text: bytes) -> dict[str, Any]:
 
 
 def _arguments(values: dict[str, Any]) -> dict[str, Any]:
-    """Add the arguments that the export states only by their effect."""
-    windowed = values["window_blocks"]
-    attention: dict[str, Any]
-    if windowed:
-        attention = {"global_blocks": [block for block in range(values["depth"]) if block not in windowed]}
-        attention["global_up_to"] = 0
+    """Return the model's arguments, with those that the export states only by their effect."""
+    arguments: dict[str, Any] = {"stem_channels": 0, "class_pool": 0}  # the exports of release 0.1.0 lack these
+    arguments |= {name: value for name, value in values.items() if name != "classes"}
+    windowed_blocks = values["window_blocks"]
+    if windowed_blocks:
+        arguments["global_blocks"] = [block for block in range(values["depth"]) if block not in windowed_blocks]
+        arguments["global_up_to"] = 0
     else:
-        attention = {"global_up_to": values["image_size"]}
-    stated = {name: value for name, value in values.items() if name != "classes"}
-    # Earlier releases had no stem and no class pool, and did not write these.
-    later = {"stem_channels": 0, "class_pool": 0}
-    return (
-        later | stated | attention | {"taps": len(values["tapped_blocks"]), "square_pad": bool(values["square_side"])}
-    )
+        arguments["global_up_to"] = values["image_size"]
+    arguments["taps"] = len(values["tapped_blocks"])
+    arguments["square_pad"] = bool(values["square_side"])
+    return arguments

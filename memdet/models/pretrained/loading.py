@@ -14,26 +14,37 @@ from memdet.models.inputs import PATCH
 def load_exactly(
     model: nn.Module, tensors: dict[str, Tensor], source: str, fresh: Collection[str], may_reset: bool
 ) -> None:
-    """Load all of `tensors` into all of the model but `fresh`, or raise before anything is changed."""
-    if not may_reset and (random := [name for name in model.state_dict() if name in fresh]):
+    """Load all of `tensors` into the model, or raise before anything is changed.
+
+    The model's tensors that are named in `fresh` keep their random values, which only `may_reset` allows.
+    """
+    state = model.state_dict()
+    random = [name for name in state if name in fresh]
+    if random and not may_reset:
         raise WeightsError(
             f"{source} is no detector of these classes: {len(random)} tensors would be random ({random[-1]})."
         )
-    own = {name: tensor for name, tensor in model.state_dict().items() if name not in fresh}
+    expected = {name: tensor for name, tensor in state.items() if name not in fresh}
     given = {name: tensor for name, tensor in tensors.items() if name not in fresh}
-    faults = {
-        "of another shape": [
-            f"{name} is {list(given[name].shape)}, not {list(tensor.shape)}"
-            for name, tensor in own.items()
-            if name in given and given[name].shape != tensor.shape
-        ],
-        "missing": [name for name in own if name not in given],
-        "that the model has no place for": [name for name in given if name not in own],
+    faults = _faults(expected, given)
+    if faults:
+        raise WeightsError(f"{source} does not fit this model: {'; '.join(faults)}. Is it for another preset?")
+    model.load_state_dict(given, strict=False)
+
+
+def _faults(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[str]:
+    """Describe each way in which the given tensors are not the expected ones, with an example."""
+    reshaped = []
+    for name, tensor in expected.items():
+        if name in given and given[name].shape != tensor.shape:
+            reshaped.append(f"{name} is {list(given[name].shape)}, not {list(tensor.shape)}")
+    names_by_fault = {
+        "of another shape": reshaped,
+        "missing": [name for name in expected if name not in given],
+        "that the model has no place for": [name for name in given if name not in expected],
         "not finite": [name for name, tensor in given.items() if not tensor.isfinite().all()],
     }
-    if listed := [f"{len(names)} tensors {fault} ({names[0]})" for fault, names in faults.items() if names]:
-        raise WeightsError(f"{source} does not fit this model: {'; '.join(listed)}. Is it for another preset?")
-    model.load_state_dict(given, strict=False)
+    return [f"{len(names)} tensors {fault} ({names[0]})" for fault, names in names_by_fault.items() if names]
 
 
 def unused_note(names: Iterable[str]) -> str:
@@ -45,6 +56,7 @@ def unused_note(names: Iterable[str]) -> str:
 
 
 def with_unused(note: str, names: Iterable[str]) -> str:
+    """Add the sentence of `unused_note` to another note."""
     return f"{note} {unused_note(names)}".strip()
 
 
@@ -52,9 +64,10 @@ def resized_grid(rows: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor
     """Resize position tables of (..., H × W, C) from one grid to another."""
     if tuple(old) == tuple(new):
         return rows
-    grids = rows.float().reshape(-1, *old, rows.shape[-1]).permute(0, 3, 1, 2)
-    resized = F.interpolate(grids, tuple(new), mode="bicubic").permute(0, 2, 3, 1)
-    return resized.reshape(*rows.shape[:-2], -1, rows.shape[-1])
+    channels = rows.shape[-1]
+    grids = rows.float().reshape(-1, *old, channels).permute(0, 3, 1, 2)  # (tables, C, H, W)
+    resized = F.interpolate(grids, tuple(new), mode="bicubic")
+    return resized.permute(0, 2, 3, 1).reshape(*rows.shape[:-2], -1, channels)
 
 
 def resized_patch_kernel(kernel: Tensor) -> Tensor:

@@ -16,18 +16,22 @@ class _Node:
 
 class _List(list[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(items := state["_content"], list):  # else it is None, or a reference to another container
+        items = state["_content"]
+        if isinstance(items, list):  # else it is None, or a reference to another container
             self.extend(map(_value_of, items))
 
 
 class _Dict(dict[Any, Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(items := state["_content"], dict):
+        items = state["_content"]
+        if isinstance(items, dict):
             self.update({name: _value_of(item) for name, item in items.items()})
 
 
 def _value_of(item: Any) -> Any:
-    return vars(item)["_val"] if isinstance(item, _Node) else item
+    if isinstance(item, _Node):
+        return vars(item)["_val"]
+    return item
 
 
 # For `torch.serialization.safe_globals`. A pair gives the class that is made in place of the named one.

@@ -1,6 +1,7 @@
 """How the images were prepared that the weights learned from: their size, and the statistics that normalised them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +18,7 @@ Positive = Annotated[FiniteFloat, Field(gt=0)]
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """None stands for what the weights' files do not say."""
+    """How an image becomes the network's input. None stands for what the weights' files do not say."""
 
     mean: tuple[float, ...] | None = None  # of red, green and blue, on the scale of 0 to 255
     std: tuple[float, ...] | None = None
@@ -52,50 +53,66 @@ class _Processor(BaseModel):
 
 def read_preprocessing(weights: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Preprocessing:
     """Look beside the weights, then in their `config`, then among their `tensors`."""
-    if isinstance(stated := config.get("preprocessing"), Preprocessing):
+    stated = config.get("preprocessing")
+    if isinstance(stated, Preprocessing):
         return stated
     processor = _read_processor(weights, config)
     if processor is not None:
-        return Preprocessing(*_statistics(processor), *_sides(processor))
-    # Earlier releases of detectron2 stored these with the weights.
+        mean, std = _statistics(processor)
+        short_side, long_side = _sides(processor)
+        return Preprocessing(mean, std, short_side, long_side)
+    # Earlier releases of detectron2 stored the statistics with the weights.
     if all(name in tensors and tensors[name].numel() == 3 for name in ("pixel_mean", "pixel_std")):
-        mean, std = (_rounded(tensors[name].flatten().tolist()) for name in ("pixel_mean", "pixel_std"))
+        mean = _rounded(tensors["pixel_mean"].flatten().tolist())
+        std = _rounded(tensors["pixel_std"].flatten().tolist())
         return Preprocessing(mean, std)
     return Preprocessing()
 
 
 def _read_processor(weights: Path, config: Mapping[str, Any]) -> _ImageProcessor | None:
-    alone, combined = (weights.with_name(name) for name in PREPROCESSOR_FILES)
-    try:
-        if (file := alone).is_file():
-            return _ImageProcessor.model_validate_json(file.read_text(encoding="utf-8-sig"))
-        if (file := combined).is_file():
-            return _Processor.model_validate_json(file.read_text(encoding="utf-8-sig")).image_processor
-        file = weights.with_name("config.json")
-        timm = config.get("pretrained_cfg")
-        if isinstance(timm, dict) and "mean" in timm and "std" in timm:
+    """Read the first of these that there is: an image processor's file, a processor's, or timm's config.json."""
+    image_processor_file, processor_file = (weights.with_name(name) for name in PREPROCESSOR_FILES)
+    if image_processor_file.is_file():
+        with _blaming(image_processor_file):
+            return _ImageProcessor.model_validate_json(image_processor_file.read_text(encoding="utf-8-sig"))
+    if processor_file.is_file():
+        with _blaming(processor_file):
+            return _Processor.model_validate_json(processor_file.read_text(encoding="utf-8-sig")).image_processor
+    timm = config.get("pretrained_cfg")
+    if isinstance(timm, dict) and "mean" in timm and "std" in timm:
+        with _blaming(weights.with_name("config.json")):
             return _ImageProcessor.model_validate({"image_mean": timm["mean"], "image_std": timm["std"]}, strict=False)
+    return None
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         first = error.errors()[0]
         field = next((part for part in first["loc"] if part in _ImageProcessor.model_fields), "its content")
         raise WeightsError(f"{file}: {field} cannot be used. {first['msg']}.") from None
     except (OSError, UnicodeError) as error:
         raise WeightsError(f"{file} cannot be read: {error}") from error
-    return None
 
 
 def _statistics(processor: _ImageProcessor) -> tuple[tuple[float, ...] | None, tuple[float, ...] | None]:
-    """Return the mean and deviation that do to pixels of 0 to 255 what the processor's two steps do."""
-    factor = 1.0 if processor.do_rescale is False else processor.rescale_factor or 1 / 255
-    mean, std = (0.0, 1.0) if processor.do_normalize is False else (processor.image_mean, processor.image_std)
+    """Return the mean and deviation that do to pixels of 0 to 255 what the processor's rescaling and normalising do."""
+    factor = processor.rescale_factor or 1 / 255
+    if processor.do_rescale is False:
+        factor = 1.0
+    if processor.do_normalize is False:
+        return _in_pixels(0.0, factor), _in_pixels(1.0, factor)
+    return _in_pixels(processor.image_mean, factor), _in_pixels(processor.image_std, factor)
 
-    def in_pixels(values: float | tuple[float, ...] | None) -> tuple[float, ...] | None:
-        if values is None:
-            return None
-        channels = values if isinstance(values, tuple) else (values,) * 3
-        return _rounded([value / factor for value in channels])
 
-    return in_pixels(mean), in_pixels(std)
+def _in_pixels(values: float | tuple[float, ...] | None, factor: float) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    if not isinstance(values, tuple):  # one value for all channels
+        values = (values,) * 3
+    return _rounded([value / factor for value in values])
 
 
 def _sides(processor: _ImageProcessor) -> tuple[int | None, int | None]:
@@ -107,12 +124,13 @@ def _sides(processor: _ImageProcessor) -> tuple[int | None, int | None]:
         return size, processor.max_size
     if isinstance(size, tuple):
         return min(size), max(size)
-    box = [side for name in ("height", "width", "max_height", "max_width") if (side := size.get(name))]
-    if box:
-        return min(box), max(box)
+    stated = [size.get(name) for name in ("height", "width", "max_height", "max_width")]
+    sides = [side for side in stated if side]
+    if sides:
+        return min(sides), max(sides)
     return size.get("shortest_edge"), size.get("longest_edge") or processor.max_size
 
 
 def _rounded(values: list[float]) -> tuple[float, ...]:
-    """So that ImageNet's 0.485 becomes the 123.675 of the presets, and not a neighbour of it."""
+    """Round, so that ImageNet's 0.485 becomes exactly the presets' 123.675. Small values keep all their digits."""
     return tuple(round(value, 4) if abs(value) >= 1 else value for value in values)

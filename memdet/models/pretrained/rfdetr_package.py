@@ -50,26 +50,33 @@ def package_config(content: Any, tensors: Mapping[str, Tensor], path: Path) -> d
 def _settings(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Gather the settings from wherever the package's releases have kept them. Later places win."""
     places = []
-    if (beside := path.with_name(SETTINGS_FILE)).is_file():
+    beside = path.with_name(SETTINGS_FILE)
+    if beside.is_file():
         stored = json.loads(beside.read_bytes())
         places += [stored.get("model_config"), {"class_names": stored.get("class_names")}]
     places += [content.get(name) for name in ("hyper_parameters", "args", "model_config")]
     settings = {"is_trained_by_package": any(places) or "pytorch-lightning_version" in content}
     for place in filter(None, places):
-        values = place if isinstance(place, Mapping) else vars(place)
-        settings |= {name: value for name, value in values.items() if value is not None}
+        if not isinstance(place, Mapping):  # an argparse namespace
+            place = vars(place)
+        settings |= {name: value for name, value in place.items() if value is not None}
     return settings
 
 
 def _architecture(tensors: Mapping[str, Tensor], stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Read the model's shape from its tensors, and from the `stated` settings what those do not show."""
+
     def count(pattern: str) -> int:
-        return len({match[1] for name in tensors if (match := re.search(pattern, name))})
+        """Count the layers whose index the pattern captures."""
+        matches = [re.search(pattern, name) for name in tensors]
+        return len({match[1] for match in matches if match})
 
     _, positions, width = tensors[f"{EMBEDDINGS}position_embeddings"].shape
     patch_size = tensors[f"{EMBEDDINGS}patch_embeddings.projection.weight"].shape[-1]
     position_size = math.isqrt(positions) * patch_size
     settings = {"resolution": position_size, **PUBLISHED.get(patch_size, {}), **stated}
-    if type(resolution := settings["resolution"]) is not int:
+    resolution = settings["resolution"]
+    if type(resolution) is not int:
         raise TypeError("resolution is not a whole number")
 
     backbone = {
@@ -86,6 +93,8 @@ def _architecture(tensors: Mapping[str, Tensor], stated: Mapping[str, Any]) -> d
     groups = count(r"^transformer\.enc_out_class_embed\.(\d+)\.")
     all_queries, decoder_width = tensors["query_feat.weight"].shape
     has_masks = any(name.startswith("segmentation_head.") for name in tensors)
+    # The package shrinks an image without blurring it first.
+    antialias = not stated["is_trained_by_package"]
     return {
         "model_type": "rf_detr",
         "architectures": ["RfDetrForInstanceSegmentation" if has_masks else "RfDetrForObjectDetection"],
@@ -97,20 +106,22 @@ def _architecture(tensors: Mapping[str, Tensor], stated: Mapping[str, Any]) -> d
         "group_detr": groups,
         "num_queries": all_queries // groups,
         **{theirs: settings[name] for theirs, name in DECODER_NAMES.items() if name in settings},
-        # The package shrinks an image without blurring it first.
-        "preprocessing": Preprocessing(None, None, resolution, resolution, not stated["is_trained_by_package"]),
+        "preprocessing": Preprocessing(short_side=resolution, long_side=resolution, antialias=antialias),
     }
 
 
 def _classes(rows: int, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Name the rows of the class layers as the package's `predict` does."""
     names = settings.get("class_names") or []
-    names = [names] if isinstance(names, str) else list(names)
+    if isinstance(names, str):
+        names = [names]
+    names = list(names)
     if not all(isinstance(name, str) for name in names):
         raise TypeError("a class's name is not text")
     if rows == len(COCO_CLASSES_BY_ID) and names in ([], list(COCO_CLASSES)):
         return {"id2label": dict(enumerate(COCO_CLASSES_BY_ID)), "background_row": False}
     has_background = settings["is_trained_by_package"] and rows > len(names)
     if names:
-        names = names[:rows] + [NO_CLASS] * (rows - has_background - len(names))
+        unnamed_rows = rows - has_background - len(names)
+        names = names[:rows] + [NO_CLASS] * unnamed_rows
     return {"id2label": dict(enumerate(names)), "background_row": has_background}

@@ -30,13 +30,15 @@ HUB_SCHEME = "hf://"
 # The owners of the presets' weights and of the usual backbones. A local folder of such a name hides none of them.
 PUBLISHERS = ("facebook", "google", "hustvl", "microsoft", "roboflow", "timm")
 ANSWER_SECONDS = 10
-KEYWORDS = ("coco", "backbone", "none")
+KEYWORDS = ("coco", "backbone", "none")  # what --weights takes besides a location
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A file's tensors, and what is known about the model that they come from."""
+
     name: str  # for messages
     tensors: dict[str, Tensor]
     classes: list[str] | None = None
@@ -45,35 +47,36 @@ class Pretrained:
 
 
 def find_pretrained(source: str | Pretrained, spec: Spec) -> Pretrained:
+    """Read the weights that `--weights` names. `coco` and `backbone` stand for the addresses in `spec`."""
     if isinstance(source, Pretrained):
-        return _with_statistics_checked(source, spec)
+        _warn_of_other_statistics(source, spec)
+        return source
     published = {"coco": spec.coco_weights, "backbone": spec.backbone_weights}
-    others = [f"--weights {name}" for name, place in published.items() if place and name != source]
+    others = [f"--weights {name}" for name, address in published.items() if address and name != source]
     ways_out = ", ".join(["--weights PATH for a copy on this machine", *others]) + " or --weights none (random)"
     location = published.get(source, source)
     if not location:
         raise WeightsError(f"This model has no published '{source}' weights. Use {ways_out}.")
     if source in published and _looks_like_hub_id(location) and not _holds_weights(location):
-        location = HUB_SCHEME + location
+        location = HUB_SCHEME + location  # a local folder with the owner's name must not hide it
+
     try:
         found = read_pretrained(location)
     except UnreachableError as error:
         raise UnreachableError(f"{error} Use {ways_out}.") from error
     if source not in published:
-        return _with_statistics_checked(found, spec)
-    return replace(found, classes=list(COCO_CLASSES)) if source == "coco" and found.classes is None else found
+        _warn_of_other_statistics(found, spec)
+    if source == "coco" and found.classes is None:
+        return replace(found, classes=list(COCO_CLASSES))
+    return found
 
 
-def _with_statistics_checked(pretrained: Pretrained, spec: Spec) -> Pretrained:
-    """A run takes these from its weights, so they differ only where the user has set them."""
-    stated = {"pixel_mean": pretrained.preprocessing.mean, "pixel_std": pretrained.preprocessing.std}
-    for name, theirs in stated.items():
-        own = getattr(spec, name)
-        if theirs is not None and not np.allclose(theirs, own, rtol=1e-3):
-            logger.warning(
-                "%s learned with model.%s=%s, and this model has %s.", pretrained.name, name, *map(list, (theirs, own))
-            )
-    return pretrained
+def _warn_of_other_statistics(pretrained: Pretrained, spec: Spec) -> None:
+    """A run takes its pixel statistics from its weights, so they differ only where the user has set them."""
+    for name, theirs in pretrained.preprocessing.statistics().items():
+        own = list(getattr(spec, name))
+        if not np.allclose(theirs, own, rtol=1e-3):
+            logger.warning("%s learned with model.%s=%s, and this model has %s.", pretrained.name, name, theirs, own)
 
 
 def read_pretrained(location: str) -> Pretrained:
@@ -88,7 +91,8 @@ def read_pretrained(location: str) -> Pretrained:
 
 def read_description(location: str) -> Pretrained:
     """Return as much as tells which model the weights are for. Only a local file with no config.json is read whole."""
-    if repository := _hub_id(location):
+    repository = _hub_id(location)
+    if repository:
         path = _from_hub(repository, ["config.json"])
     elif is_url(location):
         return Pretrained(location, {})
@@ -104,7 +108,8 @@ def locate(location: str) -> Path:
     """Return the weights file, downloading it if need be."""
     if is_url(location):
         return download(location.replace("detectron2://", DETECTRON2_FILES))
-    if repository := _hub_id(location):
+    repository = _hub_id(location)
+    if repository:
         return _from_hub(repository)
     path = Path(os.path.expanduser(location))
     if os.path.isfile(path):
@@ -131,7 +136,9 @@ def _hub_id(location: str) -> str | None:
     if not _looks_like_hub_id(location) or _holds_weights(location):
         return None
     owner = location.partition("/")[0]
-    return location if owner.lower() in PUBLISHERS or not os.path.isdir(owner) else None
+    if os.path.isdir(owner) and owner.lower() not in PUBLISHERS:
+        return None
+    return location
 
 
 def _looks_like_hub_id(location: str) -> bool:
@@ -144,6 +151,7 @@ def _holds_weights(location: str) -> bool:
 
 
 def _config_beside(weights: Path) -> dict[str, Any]:
+    """Return the config.json beside the weights, or the like from an export's config.py; nothing if there is none."""
     path = weights.with_name("config.json")
     if not path.is_file():
         return read_exported_config(weights)
@@ -170,23 +178,19 @@ def _classes_in(config: dict[str, Any], weights: Path) -> list[str] | None:
     except (TypeError, ValueError, IndexError) as error:
         raise WeightsError(f"{weights.with_name('config.json')}: id2label must map numbers to names.") from error
     names = [str(name) for name in classes]
-    return names[:-1] if config.get("background_row") and names[-1] == BACKGROUND else names
+    if config.get("background_row") and names[-1] == BACKGROUND:
+        return names[:-1]
+    return names
 
 
 def _from_hub(repository: str, names: Sequence[str] = HUB_FILES) -> Path:
     """Return the first of `names` that the repository has, with the files that describe the model beside it."""
     import huggingface_hub as hub
 
-    def look_up(name: str) -> Any:
-        """Return the file's path in the cache, a mark if it is known not to exist, or None if it is yet to be asked."""
-        return hub.try_to_load_from_cache(repository, name)
-
     cached = None
     try:
-        if isinstance(look_up("config.json"), str):
-            cached = next((Path(path) for path in map(look_up, names) if isinstance(path, str)), None)
-        preprocessors = [look_up(name) for name in PREPROCESSOR_FILES]
-        if cached and (None not in preprocessors or any(isinstance(path, str) for path in preprocessors)):
+        cached = _in_cache(repository, names)
+        if cached and _knows_preprocessor(repository):
             return cached
         _require_answer(lambda: hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json")))
         hub.hf_hub_download(repository, "config.json")
@@ -194,7 +198,8 @@ def _from_hub(repository: str, names: Sequence[str] = HUB_FILES) -> Path:
             if _hub_file(repository, name):
                 break
         for name in names:
-            if path := _hub_file(repository, name):
+            path = _hub_file(repository, name)
+            if path:
                 return path
     except Exception as error:  # the client's exceptions share no base class
         cause = reason_of(error)
@@ -206,6 +211,28 @@ def _from_hub(repository: str, names: Sequence[str] = HUB_FILES) -> Path:
         )
         return cached
     raise WeightsError(f"{repository} on the Hugging Face Hub has no {' or '.join(names)}.")
+
+
+def _in_cache(repository: str, names: Sequence[str]) -> Path | None:
+    """Return the first of `names` that the Hub's cache holds, if it also holds config.json."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache(repository, "config.json"), str):
+        return None
+    for name in names:
+        path = try_to_load_from_cache(repository, name)
+        if isinstance(path, str):
+            return Path(path)
+    return None
+
+
+def _knows_preprocessor(repository: str) -> bool:
+    """Say whether the cache holds a preprocessor's config, or has recorded that the repository has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    # Each answer is a path, a mark for a file that is known not to exist, or None if the Hub was never asked.
+    answers = [try_to_load_from_cache(repository, name) for name in PREPROCESSOR_FILES]
+    return None not in answers or any(isinstance(answer, str) for answer in answers)
 
 
 def _hub_file(repository: str, name: str) -> Path | None:
@@ -234,5 +261,7 @@ def _require_answer(request: Callable[[], object]) -> None:
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(ANSWER_SECONDS)
-    if error := (outcome[0] if outcome else TimeoutError(f"no answer in {ANSWER_SECONDS} seconds")):
-        raise error
+    if not outcome:
+        raise TimeoutError(f"no answer in {ANSWER_SECONDS} seconds")
+    if outcome[0] is not None:
+        raise outcome[0]
