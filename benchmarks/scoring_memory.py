@@ -9,8 +9,8 @@ import numpy as np
 
 from memdet.evaluation.analysis import summarise
 from memdet.evaluation.scoring import score
-from memdet.inference.prediction import Prediction
 from memdet.report.sections import evaluation_section
+from memdet.structures import Instances
 
 OBJECTS, DETECTIONS = 12, 100  # in each image
 
@@ -32,7 +32,7 @@ def main() -> None:
         classes = rng.integers(len(names), size=DETECTIONS)
         labels = [{"bbox": (boxes[at] + 2).tolist(), "category_id": int(classes[at])} for at in range(OBJECTS)]
         records.append({"file_name": f"{index}.jpg", "height": 480, "width": 640, "annotations": labels})
-        predictions.append(Prediction(boxes, np.sort(rng.random(DETECTIONS, np.float32))[::-1], classes))
+        predictions.append(Instances(boxes, classes, np.sort(rng.random(DETECTIONS, np.float32))[::-1]))
 
     before_mib, start = peak_mib(), time.process_time()
     evaluation = score(records, names, predictions, masks=False)

@@ -28,11 +28,10 @@ from memdet.data.annotations.masks import crop_to_rle, trimmed
 from memdet.data.augmentation.views import View, render
 from memdet.data.prepare import prepare_data
 from memdet.evaluation.scoring import score
-from memdet.inference.prediction import Prediction
 from memdet.jobs.build import open_job
 from memdet.memory.limit import MemoryMeter
 from memdet.models import build_model
-from memdet.structures import MaskCrop
+from memdet.structures import EncodedMasks, Instances, MaskCrop
 from memdet.units import format_size
 
 COLUMNS = 6  # and as many rows
@@ -70,10 +69,14 @@ def write_sheets(name: str, folder: Path, columns: int) -> Path:
             for at, part in enumerate(parts):
                 left, top = at % columns * step_x, at // columns * step_y
                 sheet.paste(Image.fromarray(part.image.transpose(1, 2, 0)), (left, top))
-                for index, (x0, y0, x1, y1) in enumerate(part.boxes.tolist()):
-                    item = {"id": len(objects) + 1, "image_id": first, "category_id": int(part.classes[index]) + 1}
+                for index, (x0, y0, x1, y1) in enumerate(part.instances.boxes.tolist()):
+                    item = {
+                        "id": len(objects) + 1,
+                        "image_id": first,
+                        "category_id": int(part.instances.classes[index]) + 1,
+                    }
                     objects.append(item | {"bbox": [x0 + left, y0 + top, x1 - x0, y1 - y0]})
-                    if part.masks and (mask := part.masks[index]):
+                    if part.instances.masks and (mask := part.instances.masks[index]):
                         moved = MaskCrop(mask.left + left, mask.top + top, mask.pixels)
                         objects[-1]["segmentation"] = crop_to_rle(moved, height, width)
             sheet.save(folder / split / f"{first}.png", compress_level=1)
@@ -144,11 +147,11 @@ def slicer(folder: Path, options: argparse.Namespace) -> None:
             show(f"{name}, {label}", scores, f"{seconds:.1f} s, {len(passes)} windows")
 
 
-def as_prediction(found: Any) -> Prediction:
+def as_prediction(found: Any) -> Instances:
     order, masks = np.argsort(-found.confidence, kind="stable"), None
     if found.mask is not None:
-        masks = tuple(crop_to_rle(trimmed(0, 0, found.mask[at]), *found.mask.shape[1:]) for at in order.tolist())
-    return Prediction(found.xyxy[order], found.confidence[order], found.class_id[order], masks)
+        masks = EncodedMasks(crop_to_rle(trimmed(0, 0, found.mask[at]), *found.mask.shape[1:]) for at in order.tolist())
+    return Instances(found.xyxy[order], found.class_id[order], found.confidence[order], masks)
 
 
 def write_photos(folder: Path, width: int, height: int, count: int) -> Path:

@@ -70,7 +70,10 @@ def inputs_of(samples: Sequence[Sample], records: Iterable[dict[str, Any]]) -> l
         scale = size[0] / record["height"]
         outlines = [[scale * np.asarray(part) for part in entry["segmentation"]] for entry in record["annotations"]]
         truth = Instances(
-            size, gt_boxes=Boxes(sample.boxes), gt_classes=sample.classes, gt_masks=PolygonMasks(outlines)
+            size,
+            gt_boxes=Boxes(sample.instances.boxes),
+            gt_classes=sample.instances.classes,
+            gt_masks=PolygonMasks(outlines),
         )
         inputs.append({"image": sample.image, "instances": truth})
     return inputs

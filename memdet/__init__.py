@@ -14,12 +14,16 @@ if TYPE_CHECKING:
     from memdet.data.images.reading import read_image
     from memdet.engine.offload import HostAdamW
     from memdet.inference.detector import Detector
+    from memdet.structures import BoxMasks, ImageMasks, Instances
 
 __version__ = "0.3.0"
 __all__ = [
+    "BoxMasks",
     "Callback",
     "Detector",
     "HostAdamW",
+    "ImageMasks",
+    "Instances",
     "estimate_memory",
     "evaluate",
     "export",
@@ -32,9 +36,12 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and `memdet --help` should not wait for it.
 _HOMES = {
+    "BoxMasks": "structures",
     "Callback": "callbacks",
     "Detector": "inference.detector",
     "HostAdamW": "engine.offload",
+    "ImageMasks": "structures",
+    "Instances": "structures",
     "estimate_memory": "api.estimate",
     "evaluate": "api.evaluate",
     "export": "api.export",

@@ -5,8 +5,8 @@ import tiny
 from PIL import Image
 
 from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
-from memdet.inference.prediction import Prediction
 from memdet.runs.run import WEIGHTS_FILES, describe_run, save_weights
+from memdet.structures import EncodedMasks, Instances
 
 CLASSES = ["disc", "triangle", "star"]
 
@@ -40,7 +40,8 @@ def prediction(*detections, masks=None):
     """Each detection is (class, box, score), best first."""
     classes, boxes, scores = zip(*detections, strict=True) if detections else ((), (), ())
     corners = np.array(boxes, float).reshape(-1, 4)
-    return Prediction(corners, np.array(scores, np.float32), np.array(classes, np.int64), masks)
+    masks = None if masks is None else EncodedMasks(masks)
+    return Instances(corners, np.array(classes, np.int64), np.array(scores, np.float32), masks)
 
 
 def perfect_prediction(record):

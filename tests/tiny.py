@@ -1,5 +1,7 @@
 """Tiny models, samples and runs for the tests."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 from memdet.config.presets import PRESETS
 from memdet.data.datasets.demo import write_scenes
 from memdet.models import FAMILIES, build_model, model_class
-from memdet.structures import MaskCrop, Sample
+from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 
 VITDET = dict(
     width=32, depth=3, heads=2, window_size=3, global_blocks=[1], global_up_to=0, position_grid=3, drop_path=0.3,
@@ -64,7 +66,13 @@ def sample(objects, height=64, width=96, seed=0):
     boxes = np.hstack([corners, corners + sizes]) + rng.uniform(0, 0.4, (objects, 4)) * [1, 1, -1, -1]
     image = torch.from_numpy(rng.integers(0, 256, (3, height, width), np.uint8))
     classes = torch.from_numpy(rng.integers(0, 3, objects))
-    return Sample(image, torch.from_numpy(boxes).float(), classes, tuple(masks), seed, f"{seed}.png")
+    instances = Instances(torch.from_numpy(boxes).float(), classes, masks=CropMasks(masks))
+    return Sample(image, instances, seed, f"{seed}.png")
+
+
+def relabelled(sample, **fields):
+    """The sample, with other values in some fields of its instances."""
+    return replace(sample, instances=replace(sample.instances, **fields))
 
 
 def scenes(folder, train=6, val=2):

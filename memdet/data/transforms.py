@@ -9,7 +9,8 @@ from numpy.random import Generator
 
 from memdet.data.augmentation.base import BaseAugmentation, Flip
 from memdet.data.augmentation.step_shape import Size
-from memdet.data.augmentation.views import Rendered, View
+from memdet.data.augmentation.views import View
+from memdet.structures import Sample
 
 PATCH = 16
 SIZE_STEP = 32  # RF-DETR has two windows of patches along each side
@@ -35,7 +36,7 @@ class Augmentation(Protocol):
         step_rng: Generator,
         masks: bool,
         partners: Sequence[Mapping[str, Any]] = (),
-    ) -> Rendered:
+    ) -> Sample:
         """`partners` is given only to one that has a `mosaic`."""
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from memdet.evaluation.scoring import Evaluation, GroundTruth, Record, corner_and_size, independent_parts
-from memdet.inference.prediction import Prediction
+from memdet.evaluation.scoring import Evaluation, Record, corner_and_size, ground_truth, independent_parts
 from memdet.runs.summary import DEFAULT_THRESHOLD, Summary
+from memdet.structures import Instances
 
 MATCH_IOU = 0.5
 NOTHING = -1  # in place of an index or a class: a detection of no object, or an object with no detection
@@ -54,11 +54,11 @@ def summarise(
     step: int,
     evaluation: Evaluation,
     records: Sequence[Record],
-    predictions: Sequence[Prediction],
+    predictions: Sequence[Instances],
     threshold: float | None = None,
 ) -> Summary:
     """Count the mistakes at `threshold`, or else at the one with the best F1 on these images."""
-    columns = _columns(sweep := sweep_thresholds(map(GroundTruth.of, records), predictions))
+    columns = _columns(sweep := sweep_thresholds(map(ground_truth, records), predictions))
     best = sweep.best() if threshold is None else int(np.abs(THRESHOLDS - threshold).argmin())
     point = None if best is None else {name: values[best] for name, values in columns.items()}
     threshold = point["threshold"] if point else DEFAULT_THRESHOLD
@@ -66,7 +66,7 @@ def summarise(
     confusion: Counter[tuple[int, int]] = Counter()
     images: list[dict[str, Any]] = []
     for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
-        mistakes = find_mistakes(GroundTruth.of(record), prediction.above(threshold))
+        mistakes = find_mistakes(ground_truth(record), prediction.above(threshold))
         confusion.update(mistakes.confusion)
         counts = {"missed": int(mistakes.missed.sum()), "false": int(mistakes.false.sum())}
         images.append({"index": index, "file": _name_of(record), **counts})
@@ -91,7 +91,7 @@ def fingerprint(records: Sequence[Record]) -> str:
     return hashlib.sha256(json.dumps(sorted(map(_name_of, records))).encode()).hexdigest()[:16]
 
 
-def sweep_thresholds(truths: Iterable[GroundTruth], predictions: Sequence[Prediction]) -> Sweep:
+def sweep_thresholds(truths: Iterable[Instances], predictions: Sequence[Instances]) -> Sweep:
     # The best detections choose first, so dropping those below a threshold changes no other match.
     right, kept, objects = np.zeros(len(THRESHOLDS)), np.zeros(len(THRESHOLDS)), 0
     for truth, prediction in zip(truths, predictions, strict=True):
@@ -104,7 +104,7 @@ def sweep_thresholds(truths: Iterable[GroundTruth], predictions: Sequence[Predic
     return Sweep(precision, right / max(objects, 1), 2 * right / np.maximum(kept + objects, 1))
 
 
-def find_mistakes(truth: GroundTruth, prediction: Prediction) -> Mistakes:
+def find_mistakes(truth: Instances, prediction: Instances) -> Mistakes:
     matches, pairs = _match(truth, prediction)
     missed, false = ~truth.crowd, matches == NOTHING
     missed[matches[matches >= 0]] = False
@@ -118,7 +118,7 @@ def find_mistakes(truth: GroundTruth, prediction: Prediction) -> Mistakes:
     return Mistakes(missed, false, confusion)
 
 
-def _match(truth: GroundTruth, prediction: Prediction) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _match(truth: Instances, prediction: Instances) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return, for each detection, the index of its object by COCO's rule, or NOTHING or IN_CROWD.
 
     In the second result, what is left over on both sides has paired up whatever its class: these are the confusions.

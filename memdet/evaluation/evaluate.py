@@ -12,9 +12,9 @@ from memdet.evaluation.analysis import summarise
 from memdet.evaluation.labelled import Labelled
 from memdet.evaluation.scoring import score
 from memdet.inference.detector import Detector, explaining_memory
-from memdet.inference.prediction import Prediction
 from memdet.inference.predictor import ImageResult, record_sources
 from memdet.runs.summary import Summary
+from memdet.structures import Instances
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class Scored(NamedTuple):
     summary: Summary  # with the scores, and the mistakes at the detector's threshold
     records: Labelled  # those that could be predicted
-    predictions: list[Prediction]
+    predictions: list[Instances]
 
 
 def evaluate(

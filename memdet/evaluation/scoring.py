@@ -13,7 +13,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
-from memdet.inference.prediction import Prediction, Rle
+from memdet.inference.prediction import Rle
+from memdet.structures import EncodedMasks, Instances
 
 Record = Mapping[str, Any]
 Annotation = dict[str, Any]
@@ -32,27 +33,17 @@ LEAST_IOU = 0.5  # of COCO's thresholds
 MOST_PAIRS, PART_SIZE = 1_000_000, 256  # with more pairs of object and detection, an image is matched in parts
 
 
-@dataclass(frozen=True)
-class GroundTruth:
-    """One image's labelled objects."""
-
-    boxes: NDArray[np.float64]  # (N, 4) x0, y0, x1, y1
-    classes: NDArray[np.int64]  # (N,)
-    crowd: NDArray[np.bool_]  # (N,) regions where a detection is neither right nor wrong
-    areas: NDArray[np.float64]  # (N,) pixels
-    segmentations: tuple[Any, ...]  # as in the record; None for an object with no mask
-
-    @classmethod
-    def of(cls, record: Record) -> "GroundTruth":
-        # No detection can overlap an empty box, so it would count as a miss that no model can avoid.
-        objects = [item for item in record.get("annotations", ()) if _box_area(item["bbox"]) > 0]
-        return cls(
-            boxes=np.array([item["bbox"] for item in objects], dtype=np.float64).reshape(-1, 4),
-            classes=np.array([item["category_id"] for item in objects], dtype=np.int64),
-            crowd=np.array([bool(item.get("iscrowd")) for item in objects], dtype=np.bool_),
-            areas=np.array([item.get("area") or _box_area(item["bbox"]) for item in objects], dtype=np.float64),
-            segmentations=tuple(item.get("segmentation") or None for item in objects),
-        )
+def ground_truth(record: Record) -> Instances:
+    """Return a record's labelled objects, with `crowd` and `areas`, and with their segmentations as the masks."""
+    # No detection can overlap an empty box, so it would count as a miss that no model can avoid.
+    objects = [item for item in record.get("annotations", ()) if _box_area(item["bbox"]) > 0]
+    return Instances(
+        boxes=np.array([item["bbox"] for item in objects], dtype=np.float64).reshape(-1, 4),
+        classes=np.array([item["category_id"] for item in objects], dtype=np.int64),
+        masks=EncodedMasks(item.get("segmentation") or None for item in objects),
+        crowd=np.array([bool(item.get("iscrowd")) for item in objects], dtype=np.bool_),
+        areas=np.array([item.get("area") or _box_area(item["bbox"]) for item in objects], dtype=np.float64),
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ class Evaluation:
 def score(
     records: Sequence[Record],
     classes: Sequence[str],
-    predictions: Sequence[Prediction],
+    predictions: Sequence[Instances],
     *,
     max_detections: int = 100,
     masks: bool,
@@ -99,7 +90,7 @@ def corner_and_size(boxes: NDArray[np.floating]) -> NDArray[np.float64]:
 
 
 def _class_tables(
-    kind: str, records: Iterable[Record], predictions: Sequence[Prediction], cap: int
+    kind: str, records: Iterable[Record], predictions: Sequence[Instances], cap: int
 ) -> Iterator[tuple[int, NDArray[np.float64], NDArray[np.float64]]]:
     """Yield each class that has objects, with its precision, (IoU, recall, size, cap), and recall, (IoU, size, cap).
 
@@ -108,7 +99,7 @@ def _class_tables(
     objects: dict[int, dict[int, list[Annotation]]] = defaultdict(lambda: defaultdict(list))  # by class and image
     sizes = []
     for image, record in enumerate(records):
-        truth = GroundTruth.of(record)
+        truth = ground_truth(record)
         sizes.append((record["height"], record["width"]))
         cap = max(cap, len(truth.boxes))
         for index, item in zip(truth.classes.tolist(), _objects(truth, sizes[-1], kind), strict=True):
@@ -173,11 +164,11 @@ def independent_parts(found: Any, labelled: Any, crowd: Any) -> Iterator[tuple[N
         yield members[members < count], members[members >= count] - count
 
 
-def _objects(truth: GroundTruth, size: Size, kind: str) -> Iterator[Annotation]:
+def _objects(truth: Instances, size: Size, kind: str) -> Iterator[Annotation]:
     for index, box in enumerate(corner_and_size(truth.boxes).tolist()):
         item = {"bbox": box, "area": float(truth.areas[index]), "iscrowd": int(truth.crowd[index])}
         if kind == "segm":
-            mask = _true_mask(truth.segmentations[index], size)
+            mask = _true_mask(truth.masks[index], size)
             if coco_mask.area(mask):
                 item["segmentation"] = mask
             else:  # its true mask is unknown, so a mask inside its box is neither right nor wrong
@@ -193,7 +184,7 @@ def _true_mask(segmentation: Any, size: Size) -> Rle:
 
 
 def _detections(
-    predictions: Sequence[Prediction], wanted: Sequence[int], kind: str
+    predictions: Sequence[Instances], wanted: Sequence[int], kind: str
 ) -> Iterator[tuple[int, list[Annotation]]]:
     """Yield the detections of each wanted class in turn. Until then they stay in arrays."""
     if not wanted:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from memdet.errors import MemdetError
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 # Far above fp32 rounding through a deep ViT, and far below what any wrong weight or operator gives.
 SCORE_TOLERANCE = 2e-3
@@ -17,7 +17,7 @@ COMPARED = 5  # the detections whose likeness is stated
 
 
 def require_agreement(
-    source: Detections, exported: Detections, runtime: str, box_rounding: float = 0.0, looseness: float = 1
+    source: Instances, exported: Instances, runtime: str, box_rounding: float = 0.0, looseness: float = 1
 ) -> str:
     """Return a sentence on how closely the two agree, or raise if they do not."""
     if not len(source.scores):
@@ -28,8 +28,10 @@ def require_agreement(
     score_gaps = (source.scores[:, None] - exported.scores).abs()
     same = source.classes[:, None] == exported.classes
     same &= (box_gaps <= looseness * BOX_TOLERANCE_PIXELS + box_rounding) & (score_gaps <= looseness * SCORE_TOLERANCE)
-    if source.masks is not None and exported.masks is not None:
-        mask_gaps = torch.cdist(source.masks.flatten(1), exported.masks.flatten(1), p=torch.inf)
+    if isinstance(source.masks, BoxMasks) and isinstance(exported.masks, BoxMasks):
+        mask_gaps = torch.cdist(
+            source.masks.probabilities.flatten(1), exported.masks.probabilities.flatten(1), p=torch.inf
+        )
         same &= mask_gaps <= looseness * MASK_TOLERANCE
 
     found = same.any(1)
@@ -44,7 +46,7 @@ def require_agreement(
     return f"{runtime} gives {counts}: {what} within {box_gap:.2g} pixels, scores within {score_gap:.1g}."
 
 
-def describe_likeness(source: Detections, exported: Detections) -> str:
+def describe_likeness(source: Instances, exported: Instances) -> str:
     """Say how far the source's best detections are from the export's nearest, where each has resized the photo."""
     boxes, scores, classes = (part[:COMPARED] for part in (source.boxes, source.scores, source.classes))
     box_gaps = (boxes[:, None] - exported.boxes).abs().amax(-1)

@@ -16,7 +16,7 @@ from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter
 from memdet.runs.own_class import is_built_in, name_of
 from memdet.runs.run import describe_differences
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 
 def files_of(folder: Path) -> list[Path]:
@@ -69,7 +69,7 @@ def _why_unavailable() -> str | None:
 
 
 @torch.no_grad()
-def _detect_all(config_path: Path, image: NDArray[np.uint8]) -> Detections:
+def _detect_all(config_path: Path, image: NDArray[np.uint8]) -> Instances:
     """Resize a photo as the config's test loader does, and detect in the result, with no least score."""
     from detectron2.checkpoint import DetectionCheckpointer
     from detectron2.config import LazyConfig, instantiate
@@ -86,5 +86,5 @@ def _detect_all(config_path: Path, image: NDArray[np.uint8]) -> Detections:
     instantiate(config.dataloader.test.mapper).augmentations(given := AugInput(image))
     resized = torch.from_numpy(given.image.transpose(2, 0, 1).copy())
     (found,) = model.inference([{"image": resized}], do_postprocess=False)
-    masks = found.pred_masks[:, 0] if found.has("pred_masks") else None
-    return Detections(found.pred_boxes.tensor, found.scores, found.pred_classes, masks)
+    masks = BoxMasks(found.pred_masks[:, 0]) if found.has("pred_masks") else None
+    return Instances(found.pred_boxes.tensor, found.pred_classes, found.scores, masks)

@@ -15,9 +15,9 @@ from memdet import __version__
 from memdet.errors import InputError
 from memdet.exporters.comparison import FP16_LOOSENESS, require_agreement
 from memdet.inference.onnx_model import PRODUCER, OnnxModel
-from memdet.inference.prediction import MASK_THRESHOLD, resize_for_model
+from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter, OnnxGraph
-from memdet.structures import Detections
+from memdet.structures.masks import MASK_THRESHOLD
 
 OPSET = 18
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
@@ -61,7 +61,7 @@ def write(
         size, agreements = images[0].shape[:2], []
         rows = written.all_rows([resize_for_model(image, written.input_size(*size)) for image in images])
         for image, found in zip(images, rows, strict=True):
-            exported = Detections(*(part[found.scores > 0] for part in vars(found).values() if part is not None))
+            exported = found[found.scores > 0]
             source = exporter.detect_all(resize_for_model(image, model.input_size(*size)))
             agreements.append(require_agreement(source, exported, "onnxruntime", looseness=looseness))
         return agreements[0]

@@ -16,7 +16,7 @@ from memdet.errors import MemdetError
 from memdet.exporters.comparison import describe_likeness, require_agreement
 from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter
-from memdet.structures import Detections
+from memdet.structures import Instances
 
 PIXEL_TOLERANCE = 2  # of 255: each axis is resized in turn, and rounded
 
@@ -71,19 +71,19 @@ def _require_same_resizing(exporter: Exporter, theirs: Tensor, image: NDArray[np
         raise MemdetError(f"{failed} resizes otherwise than training did, and pixels differ by up to {gap} of 255.")
 
 
-def _detect_all(detector: Any, image: NDArray[np.uint8], classes: Sequence[str], most: int) -> Detections:
+def _detect_all(detector: Any, image: NDArray[np.uint8], classes: Sequence[str], most: int) -> Instances:
     found = detector(Image.fromarray(image), threshold=0.0)
     found = sorted(found, key=lambda item: -item["score"])[:most]
     boxes = torch.tensor([list(item["box"].values()) for item in found], dtype=torch.float32).reshape(-1, 4)
-    return Detections(
-        clip_boxes_to_image(boxes, image.shape[:2]),
-        torch.tensor([item["score"] for item in found]),
-        torch.tensor([classes.index(item["label"]) for item in found]),
+    return Instances(
+        boxes=clip_boxes_to_image(boxes, image.shape[:2]),
+        scores=torch.tensor([item["score"] for item in found]),
+        classes=torch.tensor([classes.index(item["label"]) for item in found]),
     )
 
 
-def _in_photo(exporter: Exporter, resized: Tensor, image: NDArray[np.uint8]) -> Detections:
+def _in_photo(exporter: Exporter, resized: Tensor, image: NDArray[np.uint8]) -> Instances:
     """Return the source model's detections in `resized`, in the photo's pixels."""
     found = exporter.detect_all(resized)
     scales = torch.tensor([image.shape[1] / resized.shape[2], image.shape[0] / resized.shape[1]] * 2)
-    return Detections(found.boxes * scales, found.scores, found.classes)
+    return Instances(found.boxes * scales, found.classes, found.scores)

@@ -19,7 +19,7 @@ from memdet.execution import DeviceProfile, Execution
 from memdet.runs.description import RunDescription
 from memdet.runs.migrate import add_later_keys, unstated_rounding
 from memdet.runs.typed import as_typed
-from memdet.structures import Detections, Sample
+from memdet.structures import BoxMasks, Instances, Sample
 
 PRODUCER = "memdet"
 # Each of these is JSON.
@@ -115,13 +115,13 @@ class OnnxModel:
     def batch_key(self, sample: Sample) -> tuple[int, ...]:
         return tuple(sample.image.shape)
 
-    def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Detections]:
+    def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Instances]:
         self._warn_if_shrunk(images)
         least, most = self.arguments.get("score_threshold", 0), self.arguments["max_detections"]
         rows = [(found, (~(found.scores <= least)).nonzero()[:most, 0]) for found in self.all_rows(images)]  # NaN stays
-        return [Detections(*(part[kept] for part in vars(found).values() if part is not None)) for found, kept in rows]
+        return [found[kept] for found, kept in rows]
 
-    def all_rows(self, images: Sequence[Tensor]) -> list[Detections]:
+    def all_rows(self, images: Sequence[Tensor]) -> list[Instances]:
         """Run the file on resized images of one shape."""
         if len(images) > 1 and not self._takes_batches:
             return [found for image in images for found in self.all_rows([image])]
@@ -133,7 +133,7 @@ class OnnxModel:
             "size": np.tile(size, (len(images), 1)) if self._takes_batches else size,
         }
         outputs = map(torch.from_numpy, self._session.run(None, {name: inputs[name] for name in self._inputs}))
-        return [Detections(*own) for own in (zip(*outputs, strict=True) if self._takes_batches else [outputs])]
+        return [_as_instances(*own) for own in (zip(*outputs, strict=True) if self._takes_batches else [outputs])]
 
     def _warn_if_shrunk(self, images: Sequence[Tensor]) -> None:
         if self._has_warned or self._rule["resize"] != "fit":
@@ -145,6 +145,10 @@ class OnnxModel:
                 "loses small objects. Export the run again, without --fixed-shape or with such an --image.",
                 self.path, *self.largest_input()[::-1],
             )  # fmt: skip
+
+
+def _as_instances(boxes: Tensor, scores: Tensor, classes: Tensor, masks: Tensor | None = None) -> Instances:
+    return Instances(boxes, classes, scores, None if masks is None else BoxMasks(masks))
 
 
 def _require_types(about: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:

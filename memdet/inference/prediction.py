@@ -1,6 +1,6 @@
 """From an image to a model's input, and from its detections back to the image's own pixels."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,26 +12,9 @@ from torch import Tensor
 
 from memdet.data.annotations.masks import crop_to_rle
 from memdet.data.images.reading import STRIP_PIXELS
-from memdet.structures import Detections, MaskCrop
+from memdet.structures import Affine, BoxMasks, EncodedMasks, ImageMasks, Instances, MaskCrop, Size
 
 Rle = dict[str, Any]  # COCO's compressed form: `size` (height, width) and `counts` (text)
-
-MASK_THRESHOLD = 0.5
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One image's detections, best first, in the original image's pixels and small enough to keep for a dataset."""
-
-    boxes: NDArray[np.float32]  # (N, 4) x0, y0, x1, y1
-    scores: NDArray[np.float32]  # (N,)
-    classes: NDArray[np.int64]  # (N,)
-    masks: tuple[Rle, ...] | None = None
-
-    def above(self, threshold: float) -> "Prediction":
-        count = int((self.scores.astype(np.float64) >= threshold).sum())
-        masks = None if self.masks is None else self.masks[:count]
-        return Prediction(self.boxes[:count], self.scores[:count], self.classes[:count], masks)
 
 
 def resize_for_model(image: NDArray[np.uint8], size: tuple[int, int], antialias: bool = True) -> Tensor:
@@ -49,40 +32,38 @@ def resize_for_model(image: NDArray[np.uint8], size: tuple[int, int], antialias:
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1).contiguous()
 
 
-def to_original_pixels(
-    detections: Detections, input_size: tuple[int, int], size: tuple[int, int], threshold: float = 0.0
-) -> Prediction:
-    """Scale and clip the boxes, drop those that are empty or score under `threshold`, and paste the masks."""
-    height, width = size
-    limits = np.array([width, height] * 2, dtype=np.float32)
-    scales = np.array([width / input_size[1], height / input_size[0]] * 2, dtype=np.float32)
-    boxes = (_to_numpy(detections.boxes) * scales).clip(0, limits)
-    scores = _to_numpy(detections.scores)
-    keep = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & (scores.astype(np.float64) >= threshold)  # NaN fails both
+def to_original_pixels(detections: Instances, input_size: Size, size: Size, threshold: float = 0.0) -> Instances:
+    """Move a model's detections from its input to the original image, and drop those that are empty or too faint.
 
-    masks = None
-    if detections.masks is not None:
-        pairs = zip(_to_numpy(detections.masks)[keep], boxes[keep], strict=True)
-        masks = tuple(crop_to_rle(paste_mask(mask, box), height, width) for mask, box in pairs)
-    return Prediction(boxes[keep], scores[keep], detections.classes.cpu().numpy()[keep], masks)
+    The result holds NumPy arrays, and its masks are encoded, so it is small enough to keep for a whole dataset.
+    """
+    moved = in_model_input(detections, input_size).transform(Affine.resizing(input_size, size), size)
+    found = moved[moved.has_area()].above(threshold)  # NaN fails both tests
+    if found.masks is None:
+        return found
+    # One mask at a time, since a hundred bitmaps from a large photograph take gigabytes together.
+    crops = (paste_mask(found, index, box) for index, box in enumerate(found.boxes))
+    return replace(found, masks=EncodedMasks(crop_to_rle(crop, *size) for crop in crops))
 
 
-def paste_mask(probabilities: NDArray[np.float32], box: NDArray[np.float32]) -> MaskCrop:
-    """Stretch a (side, side) mask over its box, and return the pixels that the box touches."""
-    top, rows = _stretch(box[1], box[3], probabilities.shape[0])
-    left, columns = _stretch(box[0], box[2], probabilities.shape[1])
-    # Bilinear sampling is separable, so no grid of coordinates the size of the box is needed.
-    # Transposed, because run lengths are counted down the columns.
-    return MaskCrop(left, top, (columns @ (rows @ probabilities).T >= MASK_THRESHOLD).T)
+def in_model_input(detections: Instances, input_size: Size) -> Instances:
+    """Return what `detect` gave for an image of this size as float32 arrays that can be moved to other pixels."""
+    found = replace(detections, finite=None).numpy().map_arrays(_in_float32)
+    if isinstance(found.masks, ImageMasks):
+        return replace(found, masks=found.masks.spanning(input_size))
+    return found
 
 
-def _stretch(start: float, end: float, side: int) -> tuple[int, NDArray[np.float32]]:
-    """Return the first pixel between `start` and `end`, and each pixel's weights for the mask's cells, (n, side)."""
-    first = int(np.floor(start))
-    centres = np.arange(first, np.ceil(end), dtype=np.float64) + 0.5
-    positions = (centres - start) / (end - start) * side - 0.5
-    return first, (1 - np.abs(positions[:, None] - np.arange(side))).clip(min=0).astype(np.float32)
+def paste_mask(detections: Instances, index: int, box: NDArray[np.floating]) -> MaskCrop | None:
+    """Return the pixels of one detection's mask. A mask that spans its box is stretched over `box`."""
+    assert isinstance(detections.masks, BoxMasks | ImageMasks)
+    return detections.masks.paste(index, box)
 
 
-def _to_numpy(tensor: Tensor) -> NDArray[np.float32]:
-    return tensor.detach().float().cpu().numpy()
+def _in_float32(array: NDArray[Any]) -> NDArray[Any]:
+    if np.issubdtype(array.dtype, np.floating):
+        return array.astype(np.float32, copy=False)
+    return array
+
+
+Prediction = Instances  # a bridge for benchmarks/detr_peer.py

@@ -19,17 +19,18 @@ from memdet.data.loading.tiles import Tiling
 from memdet.errors import DataError, InputError, MemdetError
 from memdet.execution import Execution
 from memdet.inference.onnx_model import OnnxModel
-from memdet.inference.prediction import Prediction, resize_for_model, to_original_pixels
-from memdet.inference.tiles import TileDetections, merge, places_in
+from memdet.inference.prediction import resize_for_model, to_original_pixels
+from memdet.inference.tiles import TileResult, merge, places_in
 from memdet.memory.limit import capped, is_out_of_memory
 from memdet.models.protocol import DetectionModel
-from memdet.structures import Detections, Sample
+from memdet.structures import Array, BoxMasks, ImageMasks, Instances, Sample
 
 Source = tuple[str | None, Callable[[], Pixels]]  # the file, or None for an image in memory, and how to read it
 
 BATCH_PIXELS, GPU_BATCH_SIZES = 4 * 1024**2, (2, 16)
 WINDOW_BATCHES = 4  # so many batches of images are sorted by size at a time
 THREADS = 4  # they decode, resize and paste masks; Pillow and NumPy release the GIL for that
+NO_OBJECTS = Instances(torch.empty(0, 4), torch.empty(0, dtype=torch.int64))
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class NotFiniteError(MemdetError):
 class ImageResult:
     file: str | None
     size: tuple[int, int] = (0, 0)  # height and width
-    prediction: Prediction | None = None  # None if the image cannot be read
+    prediction: Instances | None = None  # None if the image cannot be read
     error: MemdetError | None = None
     resized: Tensor | None = None  # until it is predicted
 
@@ -108,12 +109,12 @@ class Predictor:
         crops = (np.s_[y0:y1, x0:x1] for (x0, y0, x1, y1), _ in places)
         sources = ((file or "an image", partial(pixels.__getitem__, crop)) for crop in crops)
         for place, (tile, found) in zip(places, self._in_batches(sources, pool, lambda *pair: pair), strict=True):
-            sightings.append(TileDetections.of(found, tile.resized.shape[1:], place, size))
+            sightings.append(TileResult.of(found, tile.resized.shape[1:], place, size))
             error = error or _fault(file, found)
         return ImageResult(file, size, merge(sightings, size, threshold), error)
 
     def _in_batches(
-        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[ImageResult, Detections], Any]
+        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[ImageResult, Instances], Any]
     ) -> Iterator[Any]:
         """Yield what `finish` makes of each image and its detections, or the outcome of one that cannot be read."""
         for window in self._windows(sources, self._batch_size, pool):
@@ -170,10 +171,10 @@ class Predictor:
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, image in enumerate(images):
             if image.resized is not None:
-                groups[self.model.batch_key(Sample(image.resized, torch.empty(0, 4), torch.empty(0)))].append(index)
+                groups[self.model.batch_key(Sample(image.resized, NO_OBJECTS))].append(index)
         return groups.values()
 
-    def _detect_if_it_fits(self, batch: Sequence[ImageResult]) -> list[Detections] | None:
+    def _detect_if_it_fits(self, batch: Sequence[ImageResult]) -> list[Instances] | None:
         """Return None if memory ran out, and a smaller batch is left to try."""
         try:
             with self._capped():
@@ -190,12 +191,12 @@ class Predictor:
     def _capped(self) -> AbstractContextManager[None]:
         return nullcontext() if self._limit_bytes is None else capped(self.model.device.index, self._limit_bytes)
 
-    def _detect(self, images: Sequence[Tensor]) -> list[Detections]:
+    def _detect(self, images: Sequence[Tensor]) -> list[Instances]:
         target = self.execution.target
         with torch.no_grad(), target.autocast(self.model.device):
             found = self.model.detect(images, self.execution)
         found = _to_host(found)
-        if target.precision == "fp32" or not self._retry_in_fp32 or all(map(_is_finite, found)):
+        if target.precision == "fp32" or not self._retry_in_fp32 or all(map(Instances.is_finite, found)):
             return found
         logger.warning("The model's outputs hold NaN in %s, so prediction goes on in fp32.", target.precision)
         exact = replace(target, precision="fp32", attention="folded")  # the Triton kernel is for half precision
@@ -215,7 +216,7 @@ def predict_records(
     on_image: Callable[[ImageResult], object] = lambda outcome: None,
     batch_size: int | None = None,
     tiling: Tiling | None = None,
-) -> list[Prediction | None]:
+) -> list[Instances | None]:
     """Predict for validation; None for an image that cannot be read. The model keeps its mode and its precision."""
     modes = {module: module.training for module in model.modules()}
     # Its memory is planned for this precision.
@@ -255,29 +256,57 @@ def _decoded(sources: Iterator[Source], pool: ThreadPoolExecutor, ahead: bool) -
         current = following or next(started, None)
 
 
-def _to_host(batch: Sequence[Detections]) -> list[Detections]:
-    """Fetch a whole batch in one copy, since each copy waits for the card."""
-    parts = [{name: part for name, part in vars(found).items() if part is not None} for found in batch]
-    tensors = [part for own in parts for part in own.values()]
-    joined = torch.cat([tensor.flatten().float() for tensor in tensors]).cpu()  # exact for classes under 2²⁴
-    pieces = iter(joined.split([tensor.numel() for tensor in tensors]))
-    return [
-        Detections(**{name: next(pieces).view(part.shape).to(part.dtype) for name, part in own.items()})
-        for own in parts
-    ]
+def _to_host(batch: Sequence[Instances]) -> list[Instances]:
+    """Return a batch's detections as NumPy arrays, best first.
+
+    The whole batch is fetched in one copy, since each copy waits for the card.
+    """
+    for found in batch:
+        _require_detections(found)
+    tensors = [array for found in batch for array in found.arrays() if isinstance(array, Tensor)]
+    pieces: Iterator[Tensor] = iter(())
+    if tensors:
+        joined = torch.cat([tensor.flatten().float() for tensor in tensors]).cpu()  # exact for classes under 2²⁴
+        pieces = iter(joined.split([tensor.numel() for tensor in tensors]))
+
+    def fetch(array: Array) -> Array:
+        if isinstance(array, Tensor):
+            return next(pieces).view(array.shape).numpy()
+        return np.asarray(array, np.float32)
+
+    on_host = []
+    for found in batch:
+        found = found.map_arrays(fetch)
+        found = replace(found, classes=found.classes.astype(np.int64))
+        on_host.append(found[np.argsort(-found.scores, kind="stable")])
+    return on_host
 
 
-def _is_finite(found: Detections) -> bool:
-    parts = [part for part in (found.boxes, found.scores, found.masks) if part is not None]
-    return (found.finite is None or bool(found.finite)) and all(part.isfinite().all() for part in parts)
+def _require_detections(found: Instances) -> None:
+    """Refuse what a user's own `detect` may get wrong, before it becomes an obscure error further on."""
+    if not isinstance(found, Instances) or found.scores is None:
+        raise InputError("The model's detect must return Instances(boxes=..., classes=..., scores=...) for each image.")
+    count = len(found)
+    shapes = {"boxes": (count, 4), "classes": (count,), "scores": (count,), "corners": (count, 4, 2)}
+    for name, column in found.columns().items():
+        if name in shapes and np.shape(column) != shapes[name]:
+            raise InputError(
+                f"The model's detect returned {name} of shape {tuple(np.shape(column))}, not {shapes[name]}."
+            )
+    if found.masks is None:
+        return
+    if not isinstance(found.masks, BoxMasks | ImageMasks) or len(found.masks) != count:
+        raise InputError(
+            f"The model's detect must return BoxMasks or ImageMasks with one mask for each of its {count} boxes."
+        )
 
 
-def _finish(image: ImageResult, found: Detections, threshold: float) -> ImageResult:
+def _finish(image: ImageResult, found: Instances, threshold: float) -> ImageResult:
     assert image.resized is not None
     prediction = to_original_pixels(found, (image.resized.shape[1], image.resized.shape[2]), image.size, threshold)
     return ImageResult(image.file, image.size, prediction, _fault(image.file, found))
 
 
-def _fault(file: str | None, found: Detections) -> NotFiniteError | None:
+def _fault(file: str | None, found: Instances) -> NotFiniteError | None:
     cause = f"{file or 'An image'}: the model's outputs hold NaN or infinite values."
-    return None if _is_finite(found) else NotFiniteError(cause)
+    return None if found.is_finite() else NotFiniteError(cause)

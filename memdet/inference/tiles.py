@@ -7,7 +7,7 @@ copies and for the pieces of a cut object alike, so the windows need not overlap
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,15 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.config.settings import LEAST_TILE_SIZE
-from memdet.data.annotations.masks import crop_box, crop_to_rle
+from memdet.data.annotations.masks import crop_to_rle
 from memdet.data.images.reading import ImageError, read_header
 from memdet.data.loading.tiles import Tiling, Window
 from memdet.errors import InputError
-from memdet.inference.prediction import Prediction, paste_mask
+from memdet.inference.prediction import in_model_input, paste_mask
 from memdet.runs.description import RunDescription
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
 from memdet.runs.run import Run
-from memdet.structures import Detections, MaskCrop
+from memdet.structures import Affine, EncodedMasks, Instances, MaskCrop, Size
 
 Boxes = NDArray[np.float64]  # (..., 4) x0, y0, x1, y1 in the image's pixels
 
@@ -83,48 +83,46 @@ def places_in(height: int, width: int, tiling: Tiling) -> list[Place]:
 
 
 @dataclass(frozen=True)
-class TileDetections:
-    """One window's detections, without those that another window sees better."""
+class TileResult:
+    """What one window sees, without the detections that another window sees better."""
 
     place: Place
-    boxes: Boxes
-    scores: NDArray[np.float32]
-    classes: NDArray[np.int64]
-    cut: NDArray[np.bool_]
-    masks: NDArray[np.float32] | None  # (N, side, side), each spanning its box
+    instances: Instances  # in the whole image's pixels, with float64 boxes
+    cut: NDArray[np.bool_]  # (N,) whether a detection touches a seam, so that it may be a piece of an object
 
     @classmethod
-    def of(cls, found: Detections, input_size: Sequence[int], place: Place, size: tuple[int, int]) -> "TileDetections":
+    def of(cls, found: Instances, input_size: Size, place: Place, size: Size) -> "TileResult":
         window = np.array(place.window)
-        corner, extent = np.tile(window[:2], 2), np.tile(window[2:] - window[:2], 2)
-        boxes = (found.boxes.double().numpy() * extent / np.tile(input_size[::-1], 2)).clip(0, extent) + corner
-        scores, sides = found.scores.float().numpy(), boxes[:, 2:] - boxes[:, :2]
-        seams, gaps = window != (0, 0, *size[::-1]), np.abs(boxes - window)
+        extent = np.tile(window[2:] - window[:2], 2)
+        window_size = extent[1], extent[0]
+        found = in_model_input(found, input_size)
+        found = replace(found, boxes=found.boxes.astype(np.float64))
+        found = found.transform(Affine.resizing(input_size, window_size), window_size)
+        found = found.transform(Affine(shift=place.window[:2]))
+        sides = found.boxes[:, 2:] - found.boxes[:, :2]
+        seams, gaps = window != (0, 0, *size[::-1]), np.abs(found.boxes - window)
         cut = seams & (gaps < EDGE * extent)
         # The neighbour sees all of a piece that lies within the overlap, and more of its object.
         outdone = cut & (gaps + np.tile(sides, 2) < (LEAST_OVERLAP - 2 * EDGE) * extent)
-        keep = (sides > 0).all(1) & (scores >= 0) & ~outdone.any(1)  # NaN fails
+        keep = found.has_area() & (found.scores >= 0) & ~outdone.any(1)  # NaN fails
         keep &= sides.max(1) >= FOUND_COARSELY * place.finer_side
-        masks = None if found.masks is None else found.masks.float().numpy()[keep]
-        return cls(place, boxes[keep], scores[keep], found.classes.numpy()[keep], cut.any(1)[keep], masks)
+        return cls(place, found[keep], cut.any(1)[keep])
 
 
-def merge(sightings: Sequence[TileDetections], size: tuple[int, int], threshold: float = 0.0) -> Prediction:
+def merge(sightings: Sequence[TileResult], size: Size, threshold: float = 0.0) -> Instances:
     """Return the objects that score at least `threshold`. What one window tells apart stays apart."""
-    counts = [len(each.scores) for each in sightings]
+    counts = [len(each.instances) for each in sightings]
     owners, firsts = np.repeat(np.arange(len(sightings)), counts), np.cumsum([0, *counts])
-    boxes, scores, classes = (
-        np.concatenate([getattr(each, name) for each in sightings]) for name in ("boxes", "scores", "classes")
-    )
+    # The masks stay with their windows, whose maps may differ in shape.
+    everything = Instances.cat([replace(each.instances, masks=None) for each in sightings])
+    boxes, scores = everything.boxes, everything.scores
     windows = np.array([each.place.window for each in sightings])
     finer_sides = np.array([each.place.finer_side for each in sightings])
 
-    def mask_of(index: int, box: Boxes) -> MaskCrop:
-        masks = sightings[owners[index]].masks
-        assert masks is not None
-        return paste_mask(masks[index - firsts[owners[index]]], box.astype(np.float32))
+    def mask_of(index: int, box: Boxes) -> MaskCrop | None:
+        return paste_mask(sightings[owners[index]].instances, index - firsts[owners[index]], box)
 
-    has_masks, bests, merged, masks = sightings[0].masks is not None, [], [], []
+    has_masks, bests, merged, masks = sightings[0].instances.masks is not None, [], [], []
     for group in _groups(scores.astype(np.float64), owners, _matches(sightings, windows, firsts), threshold):
         box, pieces = boxes[group[0]], group[:1]
         if len(group) > 1:
@@ -134,12 +132,12 @@ def merge(sightings: Sequence[TileDetections], size: tuple[int, int], threshold:
         merged.append(box)
         if has_masks:
             crops = [mask_of(index, box if len(pieces) == 1 else boxes[index]) for index in pieces]
-            masks.append(crop_to_rle(_union(crops), *size))
-    found = np.array(merged, np.float32).reshape(-1, 4)
-    return Prediction(found, scores[bests], classes[bests], tuple(masks) if has_masks else None)
+            masks.append(crop_to_rle(_union([crop for crop in crops if crop]), *size))
+    found = replace(everything[bests], boxes=np.array(merged, np.float32).reshape(-1, 4))
+    return replace(found, masks=EncodedMasks(masks)) if has_masks else found
 
 
-def _matches(sightings: Sequence[TileDetections], windows: Boxes, firsts: Any) -> dict[int, list[tuple[float, int]]]:
+def _matches(sightings: Sequence[TileResult], windows: Boxes, firsts: Any) -> dict[int, list[tuple[float, int]]]:
     """Return, for each detection, how well those of other windows agree with it, and their indices."""
     matches = defaultdict(list)
     for at, ours in enumerate(sightings):
@@ -151,9 +149,9 @@ def _matches(sightings: Sequence[TileDetections], windows: Boxes, firsts: Any) -
     return matches
 
 
-def _agreements(ours: TileDetections, theirs: TileDetections, shared: Boxes) -> Iterator[tuple[int, int, float]]:
+def _agreements(ours: TileResult, theirs: TileResult, shared: Boxes) -> Iterator[tuple[int, int, float]]:
     """`ours` is of the same level as `theirs`, or of a coarser one."""
-    first, second = _clipped(ours.boxes, shared), _clipped(theirs.boxes, shared)
+    first, second = _clipped(ours.instances.boxes, shared), _clipped(theirs.instances.boxes, shared)
     rows, columns = np.flatnonzero(_area(first) > 0), np.flatnonzero(_area(second) > 0)
     first, second = first[rows, None], second[columns]
     common, areas = _area(_clipped(first, second)), (_area(first), _area(second))
@@ -161,7 +159,7 @@ def _agreements(ours: TileDetections, theirs: TileDetections, shared: Boxes) -> 
     are_pieces = theirs.cut[columns] & (ours.cut[rows, None] | (ours.place.finer_side > theirs.place.finer_side))
     iou = common / (areas[0] + areas[1] - common)
     agree = np.where(are_pieces, common / np.minimum(*areas), iou) >= SAME_OBJECT
-    row, column = np.nonzero(agree & (ours.classes[rows, None] == theirs.classes[columns]))
+    row, column = np.nonzero(agree & (ours.instances.classes[rows, None] == theirs.instances.classes[columns]))
     return zip(rows[row].tolist(), columns[column].tolist(), iou[row, column].tolist(), strict=True)
 
 
@@ -198,10 +196,12 @@ def _joined(members: Any, boxes: Boxes, scores: Any, windows: Boxes, levels: Any
     return np.average(boxes[whole], 0, scores[whole].astype(np.float64) + 1e-12), [whole[scores[whole].argmax()]]
 
 
-def _union(crops: Sequence[MaskCrop]) -> MaskCrop:
+def _union(crops: Sequence[MaskCrop]) -> MaskCrop | None:
+    if not crops:
+        return None
     if len(crops) == 1:
         return crops[0]
-    corners = np.array([crop_box(crop) for crop in crops])
+    corners = np.array([crop.box for crop in crops])
     (left, top), (right, bottom) = corners[:, :2].min(0).tolist(), corners[:, 2:].max(0).tolist()
     pixels = np.zeros((bottom - top, right - left), np.bool_)
     for crop, (x0, y0, x1, y1) in zip(crops, corners - (left, top) * 2, strict=True):

@@ -37,7 +37,7 @@ from memdet.models.inputs import PATCH
 from memdet.models.protocol import DetectionModel, Trainable
 from memdet.report import Reporter
 from memdet.runs.weights import with_run
-from memdet.structures import MaskCrop, Sample
+from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 from memdet.units import round_up
 
 TYPICAL_OBJECTS = 100  # in the densest image, when there is no data to ask
@@ -197,10 +197,10 @@ class PresetJob(Job):
         height, width = (min(side, round_up(math.ceil(side * share), PATCH)) for side, share in sides)
         objects = self._sample_objects
         boxes = _large_boxes(objects, height, width)
-        masks = (MaskCrop(0, 0, np.ones((height, width), bool)),) * objects if self._masks else ()
+        masks = CropMasks([MaskCrop(0, 0, np.ones((height, width), bool))] * objects) if self._masks else None
         image, classes = torch.zeros(3, height, width, dtype=torch.uint8), torch.zeros(objects, dtype=torch.int64)
         ignored = _large_boxes(self._sample_ignored, height, width) if self._sample_ignored else None
-        return [Sample(image, boxes, classes, masks, seed, ignored=ignored) for seed in range(count)]
+        return [Sample(image, Instances(boxes, classes, masks=masks), seed, ignored=ignored) for seed in range(count)]
 
     def worst_evaluation(self, model: Trainable, execution: Execution) -> None:
         """One image is what must fit: validation halves its batch until it does."""
@@ -223,9 +223,9 @@ class PresetJob(Job):
         }
 
     def describe(self, samples: list[Sample]) -> str:
-        worst = max(samples, key=lambda sample: (sample.image.numel(), len(sample.boxes)))
+        worst = max(samples, key=lambda sample: (sample.image.numel(), len(sample.instances)))
         _, height, width = worst.image.shape
-        return f"{worst.file_name or 'the worst possible image'} ({width}x{height}, {len(worst.boxes)} objects)"
+        return f"{worst.file_name or 'the worst possible image'} ({width}x{height}, {len(worst.instances)} objects)"
 
     def is_free_on_resume(self, key: str) -> bool:
         return key.removeprefix("model.") in target_of(self.config.model).free_on_resume

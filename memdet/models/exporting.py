@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from memdet.errors import MemdetError
 from memdet.execution import Execution
 from memdet.models.inputs import Statistics
 from memdet.models.protocol import DetectionModel
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 # What a graph for any shape is traced with: sides that differ, and that no stride brings down to 1.
 TRACED_SHAPE = 224, 352
@@ -64,7 +65,7 @@ class Exporter:
         """Return the weights that `library` is given."""
         return {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
 
-    def detect_all(self, image: Tensor) -> Detections:
+    def detect_all(self, image: Tensor) -> Instances:
         """Detect with no score threshold, so that even a weak model leaves something to compare an export with."""
         return self.model.detect([image], Execution())[0]
 
@@ -86,7 +87,10 @@ class _Detect(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         (found,) = self.model.detect([image[0]], Execution())
-        outputs = found.boxes, found.scores, found.classes, found.masks
+        if found.masks is not None and not isinstance(found.masks, BoxMasks):
+            raise MemdetError("A traced `detect` can export only masks that span their boxes (BoxMasks).")
+        masks = None if found.masks is None else found.masks.probabilities
+        outputs = found.boxes, found.scores, found.classes, masks
         return tuple(output[None] for output in outputs if output is not None)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from memdet.execution import DeviceProfile, Execution
 from memdet.models.pretrained.sources import Pretrained
-from memdet.structures import Detections
+from memdet.structures import Instances
 
 DETECTION_MARGIN = 1.25  # detections allowed per object of the densest image
 
@@ -116,7 +116,7 @@ class DetectionModel(Trainable):
         """Return the height and width of the costliest image that `input_size` can give."""
 
     @abstractmethod
-    def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Detections]:
+    def detect(self, images: Sequence[Tensor], execution: Execution) -> list[Instances]:
         """Find the objects in resized (3, height, width) uint8 RGB images. The result stays on the model's device."""
 
     @abstractmethod

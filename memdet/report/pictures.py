@@ -14,13 +14,12 @@ from memdet.data.annotations.masks import segmentation_to_crop
 from memdet.data.images.reading import read_record_image
 from memdet.data.loading.tiles import ORDINARY_SIDE, SMALL_PERCENTILE, TOO_SMALL, WANTED, Window
 from memdet.evaluation.analysis import EXAMPLE_IMAGES, WORST_IMAGES, find_mistakes
-from memdet.evaluation.scoring import GroundTruth, Record
-from memdet.inference.prediction import Prediction
+from memdet.evaluation.scoring import Record, ground_truth
 from memdet.manifest import Manifest
 from memdet.report.files import save_picture
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE, SAMPLE_FILE
 from memdet.runs.summary import Summary
-from memdet.structures import MaskCrop, Sample
+from memdet.structures import Instances, MaskCrop, Sample
 
 PANEL_LIMITS, SAMPLE_LIMITS = (512, 640), (448, 448)  # limits are a height and a width
 GAP, HEADING_HEIGHT, TEXT_SIZE = 12, 28, 14
@@ -33,9 +32,10 @@ MISTAKE_COLOUR, HEADING_COLOUR = (0, 0, 0), (255, 255, 255)  # no class is drawn
 def write_samples(folder: Path, classes: Sequence[str], samples: Sequence[Sample], first_number: int) -> None:
     for number, sample in enumerate(samples, start=first_number):
         image, scale = _fitted(sample.image.permute(1, 2, 0).numpy(), SAMPLE_LIMITS)
-        class_ids = sample.classes.tolist()
+        class_ids = sample.instances.classes.tolist()
         labels = [classes[index] for index in class_ids]
-        picture = draw_objects(image, sample.boxes.numpy() * scale, labels, class_ids, _scaled(sample.masks, scale))
+        boxes, masks = sample.instances.boxes.numpy() * scale, _scaled(sample.instances.masks or (), scale)
+        picture = draw_objects(image, boxes, labels, class_ids, masks)
         save_picture(picture, folder / SAMPLE_FILE.format(number))
 
 
@@ -44,7 +44,7 @@ def write_comparisons(
     classes: Sequence[str],
     summary: Summary,
     records: Sequence[Record],
-    predictions: Sequence[Prediction],
+    predictions: Sequence[Instances],
     manifest: Manifest | None = None,
 ) -> None:
     """`path_of` takes a picture's kind and number."""
@@ -66,16 +66,14 @@ def write_example(folder: Path, records: Sequence[Record]) -> None:
     save_picture(image, folder / EXAMPLE_FILE)
 
 
-def _comparison(classes: Sequence[str], record: Record, prediction: Prediction) -> Image.Image:
-    truth, size = GroundTruth.of(record), (record["height"], record["width"])
+def _comparison(classes: Sequence[str], record: Record, prediction: Instances) -> Image.Image:
+    truth, size = ground_truth(record), (record["height"], record["width"])
     mistakes = find_mistakes(truth, prediction)
     wrong_boxes = np.concatenate([truth.boxes[mistakes.missed], prediction.boxes[mistakes.false]])
     x0, y0, x1, y1 = window = _telling_window(size, truth.boxes, wrong_boxes)
     image, scale = _fitted(read_record_image(record)[y0:y1, x0:x1], PANEL_LIMITS)
 
-    def panel(
-        objects: GroundTruth | Prediction, labels: list[str], masks: Iterable, wrong: NDArray[np.bool_]
-    ) -> Image.Image:
+    def panel(objects: Instances, labels: list[str], masks: Iterable, wrong: NDArray[np.bool_]) -> Image.Image:
         shown = ((objects.boxes[:, :2] < window[2:]) & (objects.boxes[:, 2:] > window[:2])).min(1)
         crops = (segmentation_to_crop(mask, *size) for mask in compress(masks, shown))
         moved = _scaled((crop and MaskCrop(crop.left - x0, crop.top - y0, crop.pixels) for crop in crops), scale)
@@ -90,7 +88,7 @@ def _comparison(classes: Sequence[str], record: Record, prediction: Prediction) 
         f"{'false ' * false}{classes[index]} {score:.2f}"
         for index, false, score in zip(prediction.classes, mistakes.false.tolist(), prediction.scores, strict=True)
     ]
-    true_masks = () if prediction.masks is None else truth.segmentations
+    true_masks = () if prediction.masks is None else truth.masks or ()
     missed, false = int(mistakes.missed.sum()), int(mistakes.false.sum())
     part = "" if (y1 - y0, x1 - x0) == size else f" in all; the part at {x0}, {y0}"
     panels = {

@@ -10,7 +10,6 @@ from typing import Any
 from memdet.evaluation.analysis import summarise
 from memdet.evaluation.scoring import Evaluation, Record
 from memdet.files import write_text
-from memdet.inference.prediction import Prediction
 from memdet.manifest import Manifest
 from memdet.report.history import History
 from memdet.report.page import render_page, write_curves
@@ -18,7 +17,7 @@ from memdet.report.pictures import write_comparisons, write_example, write_sampl
 from memdet.report.sections import evaluation_section
 from memdet.runs.layout import COMPARISON_FILE, METRICS_FILE, REPORT_FILE
 from memdet.runs.summary import Summary, read_summaries, write_summaries
-from memdet.structures import Sample
+from memdet.structures import Instances, Sample
 
 MOST_SAMPLES = 8
 
@@ -69,7 +68,7 @@ class Reporter:
         iteration: int,
         evaluation: Evaluation,
         records: Sequence[Record],
-        predictions: Sequence[Prediction],
+        predictions: Sequence[Instances],
         *,
         is_best: bool,
         is_final: bool,
@@ -93,7 +92,7 @@ class Reporter:
     def show_test(
         self,
         scores: Mapping[str, float | None],
-        details: tuple[Evaluation, Sequence[Record], Sequence[Prediction]] | None,
+        details: tuple[Evaluation, Sequence[Record], Sequence[Instances]] | None,
     ) -> None:
         """Record how the best weights do on the test split, at the threshold that validation chose."""
         self._test_scores = scores

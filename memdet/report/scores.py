@@ -6,7 +6,6 @@ from pathlib import Path
 from memdet.errors import MemdetError
 from memdet.evaluation.scoring import Record
 from memdet.files import cause_of
-from memdet.inference.prediction import Prediction
 from memdet.manifest import Manifest
 from memdet.report.files import PICTURE_FILE
 from memdet.report.history import History
@@ -15,6 +14,7 @@ from memdet.report.pictures import write_comparisons
 from memdet.report.sections import evaluation_section
 from memdet.runs.layout import REPORT_FILE
 from memdet.runs.summary import Summary
+from memdet.structures import Instances
 
 
 def write_scores_report(
@@ -22,7 +22,7 @@ def write_scores_report(
     classes: Sequence[str],
     summary: Summary,
     records: Sequence[Record],
-    predictions: Sequence[Prediction],
+    predictions: Sequence[Instances],
     *,
     split: str,
     facts: Sequence[str],

@@ -14,7 +14,7 @@ from memdet.data.augmentation.views import View, render
 from memdet.data.transforms import ScaleJitter, ShortSideJitter
 from memdet.errors import ConfigError
 from memdet.inference.prediction import to_original_pixels
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 AUGMENTATIONS = [
     ScaleJitter(128, 0.4, horizontal_flip=True, vertical_flip=True),
@@ -55,20 +55,22 @@ def record(request, tmp_path_factory):
 def test_boxes_and_masks_stay_on_their_objects(record, augmentation):
     for seed in range(12):
         shown = augmentation(record, masks=True, **rngs(seed, seed))
-        assert 3 not in shown.classes
+        assert 3 not in shown.instances.classes
         for class_id, painted in enumerate(shown.image > 110):
             if painted.sum() < 20:
                 continue
-            [index] = np.flatnonzero(shown.classes == class_id)
+            [index] = np.flatnonzero(shown.instances.classes == class_id)
             rows, columns = np.nonzero(painted)
-            margins = ([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] - shown.boxes[index]) * [
+            margins = (
+                [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] - shown.instances.boxes[index]
+            ) * [
                 1,
                 1,
                 -1,
                 -1,
             ]
             assert margins.min() >= -2
-            crop = shown.masks[index]
+            crop = shown.instances.masks[index]
             if class_id == 2:
                 assert crop is None
                 assert np.abs(margins).max() <= 1
@@ -116,19 +118,23 @@ def test_keep_aspect_crops_to_the_images_own_shape():
 
 def test_what_a_crop_leaves_decides_which_objects_stay(record):
     view = View((200, 150, 400, 300), 150, 200)  # an empty corner of the red box, and a sixth of the blue
-    assert render(record, view, masks=False).classes.tolist() == [0, 1, 2]
-    assert render(record, view, masks=False).masks == ()
-    assert render(record, view, masks=True).masks[0] is None
-    assert render(record, view, masks=False, boxes_from_masks=True).classes.tolist() == [1, 2]
-    assert render(record, view, masks=False, min_visible=0.2).classes.tolist() == [2]
-    assert render(record, View((580, 380, 600, 400), 8, 8), masks=True).to_sample().boxes.shape == (0, 4)
+    assert render(record, view, masks=False).instances.classes.tolist() == [0, 1, 2]
+    assert render(record, view, masks=False).instances.masks is None
+    assert render(record, view, masks=True).instances.masks[0] is None
+    assert render(record, view, masks=False, boxes_from_masks=True).instances.classes.tolist() == [1, 2]
+    assert render(record, view, masks=False, min_visible=0.2).instances.classes.tolist() == [2]
+    assert render(record, View((580, 380, 600, 400), 8, 8), masks=True).to_tensors().instances.boxes.shape == (0, 4)
 
 
 @pytest.mark.parametrize("size", [(224, 352), (500, 700)])
 def test_labels_at_the_models_size_come_back_through_prediction_onto_the_labels(record, size):
-    sample = render(record, View((0, 0, 600, 400), *size), masks=True, boxes_from_masks=True).to_sample()
-    cells = [interpolate(torch.tensor(crop.pixels.copy())[None, None].float(), 112) for crop in sample.masks[:2]]
-    detections = Detections(sample.boxes[:2], torch.ones(2), sample.classes[:2], torch.cat(cells)[:, 0])
+    sample = render(record, View((0, 0, 600, 400), *size), masks=True, boxes_from_masks=True).to_tensors()
+    cells = [
+        interpolate(torch.tensor(crop.pixels.copy())[None, None].float(), 112) for crop in sample.instances.masks[:2]
+    ]
+    detections = Instances(
+        sample.instances.boxes[:2], sample.instances.classes[:2], torch.ones(2), BoxMasks(torch.cat(cells)[:, 0])
+    )
     prediction = to_original_pixels(detections, size, (400, 600))
     red, green = record["annotations"][:2]
     truth = [*coco_mask.frPyObjects(red["segmentation"], 400, 600), green["segmentation"]]

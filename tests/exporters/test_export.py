@@ -20,7 +20,7 @@ from memdet.exporters.staging import staging
 from memdet.inference.detector import Detector
 from memdet.manifest import Manifest
 from memdet.models import build_model, model_class, set_export
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 RELEASED = Path(__file__).parents[1] / "released" / "exports"
 
@@ -343,29 +343,23 @@ def detections(count=30):
     generator = torch.Generator().manual_seed(0)
     scores = torch.tensor([0.9] + [0.01] * (count - 1))
     boxes, masks = 100 * torch.rand(count, 4, generator=generator), torch.rand(count, 28, 28, generator=generator)
-    return Detections(boxes, scores, torch.arange(count) % len(CLASSES), masks)
-
-
-def rows(found, chosen):
-    return Detections(found.boxes[chosen], found.scores[chosen], found.classes[chosen], found.masks[chosen])
+    return Instances(boxes, torch.arange(count) % len(CLASSES), scores, BoxMasks(masks))
 
 
 def test_the_check_allows_another_order_and_one_faint_detection_less():
-    assert "29 of the source model's 30" in require_agreement(
-        detections(), rows(detections(), torch.arange(29).flip(0)), "x"
-    )
+    assert "29 of the source model's 30" in require_agreement(detections(), detections()[torch.arange(29).flip(0)], "x")
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda found: rows(found, slice(1, None)),
-        lambda found: rows(found, slice(0)),
+        lambda found: found[1:],
+        lambda found: found[:0],
         lambda found: replace(found, boxes=found.boxes + 1),
         lambda found: replace(found, boxes=found.boxes * torch.nan),
         lambda found: replace(found, scores=found.scores * 0.9),
         lambda found: replace(found, classes=found.classes + 1),
-        lambda found: replace(found, masks=found.masks.mT),
+        lambda found: replace(found, masks=BoxMasks(found.masks.probabilities.mT)),
         lambda found: replace(found, masks=None),
     ],
 )

@@ -12,7 +12,7 @@ from saved_runs import photo, record
 from memdet.execution import Execution
 from memdet.inference.prediction import to_original_pixels
 from memdet.inference.predictor import predict_records
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 SIZE = 90, 130
 
@@ -23,7 +23,7 @@ def random_detections(count=20):
     boxes = torch.cat([corners, corners + 0.5 + torch.rand(count, 2, generator=generator) * 19], 1)
     boxes[0] = torch.tensor([0, 0, SIZE[1], SIZE[0]])
     masks = torch.rand(count, 28, 28, generator=generator)
-    return Detections(boxes, torch.linspace(1, 0.1, count), torch.zeros(count, dtype=torch.int64), masks)
+    return Instances(boxes, torch.zeros(count, dtype=torch.int64), torch.linspace(1, 0.1, count), BoxMasks(masks))
 
 
 def pasted(detections):
@@ -35,7 +35,7 @@ def test_masks_are_sampled_bilinearly_at_pixel_centres():
     y, x = torch.meshgrid(torch.arange(SIZE[0]) + 0.5, torch.arange(SIZE[1]) + 0.5, indexing="ij")
     boxes = detections.boxes.double()[:, None, None]
     grid = 2 * (torch.stack([x, y], -1) - boxes[..., :2]) / (boxes[..., 2:] - boxes[..., :2]) - 1
-    expected = F.grid_sample(detections.masks.double()[:, None], grid, align_corners=False)[:, 0].numpy()
+    expected = F.grid_sample(detections.masks.probabilities.double()[:, None], grid, align_corners=False)[:, 0].numpy()
 
     decided = abs(expected - 0.5) > 1e-5
     assert np.array_equal(pasted(detections)[decided], expected[decided] >= 0.5)
@@ -46,14 +46,16 @@ def test_masks_are_pasted_as_detectron2_pastes_them():
     from detectron2.layers import paste_masks_in_image
 
     detections = random_detections()
-    expected = paste_masks_in_image(detections.masks, detections.boxes, SIZE).numpy()
+    expected = paste_masks_in_image(detections.masks.probabilities, detections.boxes, SIZE).numpy()
     assert expected.sum() > 5000
     assert (pasted(detections) != expected).sum() <= 2  # a probability within rounding of one half
 
 
 def test_boxes_are_scaled_and_clipped_and_those_that_are_empty_faint_or_nan_are_dropped():
     boxes = torch.tensor([[10, 10, 30, 20], [45, 0, 70, 45], [60, 5, 70, 9], [0, 0, torch.nan, 5], [1, 1, 2, 2]])
-    detections = Detections(boxes, torch.tensor([0.9, 0.8, 0.7, 0.6, 0.1]), torch.arange(5), torch.ones(5, 28, 28))
+    detections = Instances(
+        boxes, torch.arange(5), torch.tensor([0.9, 0.8, 0.7, 0.6, 0.1]), BoxMasks(torch.ones(5, 28, 28))
+    )
 
     found = to_original_pixels(detections, (40, 50), (120, 100), threshold=0.5)
 
@@ -65,7 +67,7 @@ def test_boxes_are_scaled_and_clipped_and_those_that_are_empty_faint_or_nan_are_
 def test_many_masks_take_no_more_memory_than_one():
     def peak_bytes(count):
         boxes, masks = torch.tensor([[0.0, 0, 900, 600]] * count), torch.ones(count, 28, 28)
-        detections = Detections(boxes, torch.ones(count), torch.zeros(count, dtype=torch.int64), masks)
+        detections = Instances(boxes, torch.zeros(count, dtype=torch.int64), torch.ones(count), BoxMasks(masks))
         tracemalloc.start()
         to_original_pixels(detections, (600, 900), (600, 900))
         peak = tracemalloc.get_traced_memory()[1]

@@ -21,11 +21,10 @@ from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, InputError
 from memdet.evaluation import scoring
 from memdet.evaluation.analysis import find_mistakes
-from memdet.evaluation.scoring import GroundTruth
-from memdet.inference.prediction import Prediction, resize_for_model
-from memdet.inference.tiles import Place, TileDetections, merge, places_in
+from memdet.inference.prediction import resize_for_model
+from memdet.inference.tiles import Place, TileResult, merge, places_in
 from memdet.report import pictures
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
 SIZE = 700, 900
 
@@ -37,10 +36,13 @@ def merged(boxes, tiling, threshold=0.0):
         x0, y0, x1, y1 = place.window
         seen = (np.array(boxes) - (x0, y0) * 2).clip(0, (x1 - x0, y1 - y0) * 2)
         count = len(seen)
-        found = Detections(
-            torch.tensor(seen / 2), torch.full([count], 0.9), torch.zeros(count).long(), torch.ones(count, 28, 28)
+        found = Instances(
+            torch.tensor(seen / 2),
+            torch.zeros(count).long(),
+            torch.full([count], 0.9),
+            BoxMasks(torch.ones(count, 28, 28)),
         )
-        sightings.append(TileDetections.of(found, ((y1 - y0) / 2, (x1 - x0) / 2), place, SIZE))
+        sightings.append(TileResult.of(found, ((y1 - y0) / 2, (x1 - x0) / 2), place, SIZE))
     return merge(sightings, SIZE, threshold)
 
 
@@ -66,8 +68,8 @@ def test_overlapping_objects_that_a_window_tells_apart_stay_apart():
 
 def test_a_weak_copy_does_not_move_a_box_and_another_class_is_not_merged():
     def sighting(x0, box, scores):
-        found = Detections(torch.tensor([box] * len(scores)), torch.tensor(scores), torch.arange(len(scores)))
-        return TileDetections.of(found, (100, 100), Place((x0, 0, x0 + 100, 100)), (100, 150))
+        found = Instances(torch.tensor([box] * len(scores)).float(), torch.arange(len(scores)), torch.tensor(scores))
+        return TileResult.of(found, (100, 100), Place((x0, 0, x0 + 100, 100)), (100, 150))
 
     found = merge([sighting(0, [60, 10, 80, 30], [0.9]), sighting(50, [12, 10, 32, 30], [0.1, 0.5])], (100, 150))
     assert (found.boxes.tolist(), found.classes.tolist()) == ([[60, 10, 80, 30], [62, 10, 82, 30]], [0, 1])
@@ -90,9 +92,9 @@ def test_the_onnx_pages_example_finds_each_object_once():
 def test_mistakes_in_a_crowded_image_are_the_same_in_parts(monkeypatch):
     rng = np.random.default_rng(0)
     boxes = np.tile(rng.uniform(20, 300, (120, 2)), 2) + np.array([0, 0, 30, 30])
-    truth = GroundTruth(boxes, rng.integers(0, 2, 120), np.arange(120) < 5, np.ones(120), ())
+    truth = Instances(boxes, rng.integers(0, 2, 120), crowd=np.arange(120) < 5)
     copies = boxes[rng.integers(0, 120, 200)] + rng.normal(0, 3, (200, 4))
-    found = Prediction(copies, np.linspace(1, 0, 200), rng.integers(0, 2, 200))
+    found = Instances(copies, rng.integers(0, 2, 200), np.linspace(1, 0, 200))
     whole = find_mistakes(truth, found)
     monkeypatch.setattr(scoring, "MOST_PAIRS", 0)
     monkeypatch.setattr(scoring, "PART_SIZE", 16)
@@ -105,7 +107,7 @@ def test_the_report_shows_the_part_of_a_huge_image_that_has_the_mistakes(tmp_pat
     image.save(tmp_path / "a.jpg")
     objects = [{"bbox": box, "category_id": 0} for box in ([10, 10, 30, 30], [2500, 1600, 2520, 1620])]
     record = {"file_name": str(tmp_path / "a.jpg"), "width": 3000, "height": 2000, "annotations": objects}
-    found = Prediction(np.array([objects[0]["bbox"]], np.float32), np.ones(1), np.zeros(1, np.int64))
+    found = Instances(np.array([objects[0]["bbox"]], np.float32), np.zeros(1, np.int64), np.ones(1))
     assert np.median(pictures._comparison(["cat"], record, found), (0, 1)) == pytest.approx([255, 0, 0], abs=3)
 
 

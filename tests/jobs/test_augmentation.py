@@ -54,7 +54,7 @@ def test_every_config_takes_the_keys_and_the_plan_counts_a_mosaics_objects(choic
     values = {"extra": v2.RandomInvert(), "mosaic": 0.5, "rotation": 5, "quarter_turns": True}
     job = PresetJob(resolve(Selection(**choice, overrides={KEYS + k: v for k, v in values.items()})), None, objects=7)
     assert {name: getattr(job.augmentation, name) for name in values} == values
-    assert len(job.worst_samples(1)[0].boxes) == job.augmentation.most_objects == 28
+    assert len(job.worst_samples(1)[0].instances) == job.augmentation.most_objects == 28
 
 
 @pytest.mark.parametrize(

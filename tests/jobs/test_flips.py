@@ -52,7 +52,9 @@ def shown(job, steps=5):
     found = set()
     batches = job.batches(0, torch.device("cpu"))
     for sample in (sample for _ in range(steps) for sample in next(batches)):
-        for box, taught in zip(sample.boxes.round().int().tolist(), sample.classes.tolist(), strict=True):
+        for box, taught in zip(
+            sample.instances.boxes.round().int().tolist(), sample.instances.classes.tolist(), strict=True
+        ):
             red, _, blue = sample.image[:, box[1] : box[3], box[0] : box[2]].int()
             ends = (red - blue > 150).nonzero().float(), (blue - red > 150).nonzero().float()
             if min(map(len, ends)) > 20:

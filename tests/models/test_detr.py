@@ -27,7 +27,10 @@ def test_the_last_layers_loss_and_its_gradients_equal_transformers(bottleneck):
     model = with_statistics(tiny.model("detr", bottleneck=bottleneck))
     samples = [tiny.sample(count, 70, 100, seed) for seed, count in enumerate((0, 1, 5, 50))]
     pixels, sides = model.pixels([sample.image for sample in samples]), torch.tensor([100, 70] * 2)
-    labels = [{"class_labels": s.classes, "boxes": box_convert(s.boxes, "xyxy", "cxcywh") / sides} for s in samples]
+    labels = [
+        {"class_labels": s.instances.classes, "boxes": box_convert(s.instances.boxes, "xyxy", "cxcywh") / sides}
+        for s in samples
+    ]
     expected = model.network(pixels, labels=labels).loss
 
     logits, boxes = model.outputs(pixels, Execution())

@@ -10,12 +10,12 @@ from memdet.models import overlap
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet import mask_targets
 from memdet.models.vitdet.targets import Draw, Targets
-from memdet.structures import MaskCrop, Sample
+from memdet.structures import CropMasks, MaskCrop
 
 
 def test_matching_in_chunks_equals_the_whole_table(monkeypatch):
     monkeypatch.setattr(overlap, "TABLE_ELEMENTS", 1000)
-    candidates, objects = tiny.sample(300, seed=1).boxes, tiny.sample(50, seed=2).boxes
+    candidates, objects = tiny.sample(300, seed=1).instances.boxes, tiny.sample(50, seed=2).instances.boxes
     table = box_iou(objects, candidates)
 
     iou, best, is_closest = box_ops.match(candidates, objects)
@@ -72,9 +72,9 @@ def test_mask_targets_from_stacked_crops_equal_those_from_whole_masks(stack_pixe
     for plane, (left, top, height, width) in zip(whole, places, strict=True):
         plane[0, top : top + height, left : left + width] = pixels = torch.rand(height, width) > 0.3
         crops.append(MaskCrop(left, top, pixels.numpy()))
-    samples = [replace(tiny.sample(3), masks=tuple(part)) for part in (crops[:3], crops[3:])]
+    samples = [tiny.relabelled(tiny.sample(3), masks=CropMasks(part)) for part in (crops[:3], crops[3:])]
     corners = torch.tensor([[0, 0, 9.3, 7.1], [80.2, 50.7, 96, 64], [0, 0, 96, 64], [88.1, 0, 96, 7.7]])
-    rois = torch.cat([tiny.sample(60).boxes, corners]).double()
+    rois = torch.cat([tiny.sample(60).instances.boxes, corners]).double()
     objects, rois = torch.arange(len(places)).repeat_interleave(len(rois)), rois.repeat(len(places), 1)
 
     found = mask_targets.mask_targets(samples, mask_targets.has_mask(samples, 3), objects, rois, 28, Execution())
@@ -86,7 +86,7 @@ def test_mask_targets_from_stacked_crops_equal_those_from_whole_masks(stack_pixe
 
 def test_an_object_without_a_mask_is_left_out_of_the_mask_loss_alone():
     model, whole = tiny.model(), tiny.sample(4)
-    bare = Sample(whole.image, whole.boxes, whole.classes, (None,) * 4, whole.seed)
+    bare = tiny.relabelled(whole, masks=CropMasks([None] * 4))
     with_masks, without = (model.losses([sample], [1], Execution()) for sample in (whole, bare))
 
     assert with_masks.pop("loss_mask") > 0 and without.pop("loss_mask") == 0
@@ -105,7 +105,7 @@ def test_the_worst_case_fills_every_cap_even_when_nothing_is_found(kind):
     (found,) = model.detect([sample.image], Execution())
 
     assert rois == [24 // 4, 20, 0]
-    assert found.masks.shape == (0, 28, 28)
+    assert found.masks.probabilities.shape == (0, 28, 28)
 
 
 def losses_and_gradients(model, samples, device="cpu"):
@@ -118,7 +118,8 @@ def test_a_cards_fixed_shapes_teach_what_the_cpu_learns_image_by_image(kind):
     # NMS leaves fewer proposals than there are places, and fewer than the RoIs to draw.
     model = tiny.model(kind, pre_nms_topk=[8, 8], roi_samples=64).double()
     samples = [tiny.sample(objects, 64 + 8 * seed, seed=seed) for seed, objects in enumerate((0, 1, 50, 5))]
-    samples[3] = replace(samples[3], masks=(None, *samples[3].masks[1:]), ignored=torch.tensor([[0.0, 0, 50, 50]]))
+    samples[3] = tiny.relabelled(samples[3], masks=CropMasks([None, *samples[3].instances.masks[1:]]))
+    samples[3] = replace(samples[3], ignored=torch.tensor([[0.0, 0, 50, 50]]))
     alone = [losses_and_gradients(model, [sample]) for sample in samples]
 
     losses, gradients = losses_and_gradients(model, samples, "cuda")
@@ -136,11 +137,11 @@ def test_an_images_detections_do_not_depend_on_its_batch(kind, device):
     model = tiny.model(kind, max_detections=60, **(changes if tiny.family_of(kind) == "vitdet" else {})).double().eval()
     sizes = [(64, 96), (32, 32), (48, 80), (64, 96)]
     images = [tiny.sample(0, *size, seed=seed).image for seed, size in enumerate(sizes)]
-    alone = [vars(model.detect([image], Execution())[0]) for image in images]
+    alone = [model.detect([image], Execution())[0].arrays() for image in images]
 
-    together = [vars(found) for found in model.detect(images, Execution(DeviceProfile(device)))]
+    together = [found.arrays() for found in model.detect(images, Execution(DeviceProfile(device)))]
 
-    assert all(len(found["boxes"]) for found in alone)
+    assert all(len(boxes) for boxes, *_ in alone)
     torch.testing.assert_close(together, alone, rtol=1e-9, atol=1e-9)
 
 
@@ -154,7 +155,11 @@ def test_the_vits_tokens_reweigh_the_classes_and_leave_the_background_alone():
 
 
 def test_nms_in_calls_of_any_size_equals_torchvisions(monkeypatch):
-    boxes, scores, counts = tiny.sample(300).boxes, torch.rand(300), [[100, 0, 30, 20], [0, 0, 0, 0], [5, 5, 140, 0]]
+    boxes, scores, counts = (
+        tiny.sample(300).instances.boxes,
+        torch.rand(300),
+        [[100, 0, 30, 20], [0, 0, 0, 0], [5, 5, 140, 0]],
+    )
     groups = torch.arange(12).repeat_interleave(torch.tensor(counts).flatten())
     expected = batched_nms(boxes, scores, groups, 0.3).sort().values
     for most in (1, 60, 1000):
@@ -190,4 +195,4 @@ def test_a_model_that_gives_no_number_finds_nothing(device):
     model = tiny.model("cascade").eval()
     model.proposal_generator.rpn_head.anchor_deltas.bias.data.fill_(torch.nan)
     found = model.detect([tiny.sample(0).image] * 2, Execution(DeviceProfile(device)))
-    assert [tuple(own.masks.shape) for own in found] == [(0, 28, 28)] * 2
+    assert [tuple(own.masks.probabilities.shape) for own in found] == [(0, 28, 28)] * 2

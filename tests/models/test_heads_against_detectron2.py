@@ -125,7 +125,7 @@ def test_proposals_detections_and_masks_equal_detectron2s(pair, execution):
     torch.testing.assert_close(found.boxes, expected.pred_boxes.tensor, atol=1e-3, rtol=0)
     torch.testing.assert_close(found.scores, expected.scores)
     assert found.classes.equal(expected.pred_classes)
-    torch.testing.assert_close(found.masks, expected.pred_masks[:, 0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(found.masks.probabilities, expected.pred_masks[:, 0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("objects", [0, 1, 9, 200])
@@ -146,11 +146,14 @@ def test_losses_and_gradients_equal_detectron2s(pair, execution, objects, monkey
     for module in ("proposal_generator.rpn", "roi_heads.roi_heads"):
         monkeypatch.setattr(f"detectron2.modeling.{module}.subsample_labels", our_draw)
     bitmaps = torch.zeros(objects, HEIGHT, WIDTH, dtype=torch.bool)
-    for bitmap, crop in zip(bitmaps, sample.masks, strict=True):
+    for bitmap, crop in zip(bitmaps, sample.instances.masks, strict=True):
         height, width = crop.pixels.shape
         bitmap[crop.top : crop.top + height, crop.left : crop.left + width] = torch.from_numpy(crop.pixels)
     truth = Instances(
-        (HEIGHT, WIDTH), gt_boxes=Boxes(sample.boxes), gt_classes=sample.classes, gt_masks=BitMasks(bitmaps)
+        (HEIGHT, WIDTH),
+        gt_boxes=Boxes(sample.instances.boxes),
+        gt_classes=sample.instances.classes,
+        gt_masks=BitMasks(bitmaps),
     )
     features = dict(zip(LEVELS, levels, strict=True))
     with EventStorage():

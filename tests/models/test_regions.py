@@ -17,14 +17,14 @@ LIKE = torch.zeros(())
 
 
 def test_paired_overlaps_equal_torchvisions_tables():
-    first, second = tiny.sample(200, seed=1).boxes, tiny.sample(200, seed=2).boxes
+    first, second = tiny.sample(200, seed=1).instances.boxes, tiny.sample(200, seed=2).instances.boxes
     expected = box_iou(first, second).diagonal(), generalized_box_iou(first, second).diagonal()
     torch.testing.assert_close(paired_iou(first, second), expected)
 
 
 @pytest.mark.parametrize(("classes", "weights"), [([0, 1, 2], [1, 1, 1]), ([0, 0, 1], [1, 1, 2**RARITY_POWER])])
 def test_balanced_positives_follow_the_objects_and_not_their_candidates(classes, weights):
-    sample = replace(tiny.sample(3), classes=torch.tensor(classes))
+    sample = tiny.relabelled(tiny.sample(3), classes=torch.tensor(classes))
     truth = Targets.of([replace(sample, seed=seed) for seed in range(2000)], LIKE, balanced=True)
     objects = torch.tensor([0] * 60 + [1] * 6 + [2] * 2 + [2] * 10).expand(2000, -1)
     positive = (torch.arange(78) < 68).expand(2000, -1)
@@ -49,7 +49,7 @@ def test_jittered_boxes_fill_the_foreground_when_no_proposal_is_any_good(balance
 
 
 def test_soft_labels_and_the_giou_loss_on_a_worked_example():
-    sample = replace(tiny.sample(1), boxes=torch.tensor([[0.0, 0, 10, 10]]), classes=torch.tensor([1]))
+    sample = tiny.relabelled(tiny.sample(1), boxes=torch.tensor([[0.0, 0, 10, 10]]), classes=torch.tensor([1]))
     boxes = torch.tensor([[0.0, 0, 10, 8], [30, 30, 40, 40]])  # an IoU of 0.8, and background
     regions = Regions(boxes[None], *map(torch.tensor, ([[0, 0]], [[True, False]], [[True, True]])))
     spec, logits = ViTDetSpec(num_classes=2, soft_labels=True, giou_weight=4.0), torch.randn(2, 3)

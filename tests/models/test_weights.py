@@ -44,14 +44,14 @@ def test_a_stem_added_to_a_trained_detector_starts_by_changing_nothing(tmp_path)
     with pytest.raises(WeightsError, match=r"model\.stem_channels=0"):
         with_stem.load_pretrained(source, ["a", "b", "c"], may_reset=False)
     assert "no stem" in "".join(with_stem.load_pretrained(source, ["a", "b", "c"]))
-    torch.testing.assert_close(*(vars(model.detect([image], Execution())[0]) for model in (with_stem, trained)))
+    torch.testing.assert_close(*(model.detect([image], Execution())[0].arrays() for model in (with_stem, trained)))
 
 
 def test_a_class_pool_added_to_a_trained_detector_starts_by_changing_nothing(tmp_path):
     trained, pooling = tiny.model().eval(), tiny.model(seed=1, class_pool=2).eval()
     source, image = write_pickle(tmp_path / "w.pkl", trained.state_dict()), tiny.sample(0).image
     pooling.load_pretrained(source, ["a", "b", "c"], may_reset=False)
-    torch.testing.assert_close(*(vars(model.detect([image], Execution())[0]) for model in (pooling, trained)))
+    torch.testing.assert_close(*(model.detect([image], Execution())[0].arrays() for model in (pooling, trained)))
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])

@@ -18,7 +18,10 @@ def test_loss_and_gradients_equal_transformers_on_an_unsplit_batch(counts):
     model = tiny.model("yolos")
     samples = [tiny.sample(count, seed=seed) for seed, count in enumerate(counts)]
     labels = [
-        {"class_labels": s.classes, "boxes": box_convert(s.boxes, "xyxy", "cxcywh") / torch.tensor([96, 64] * 2)}
+        {
+            "class_labels": s.instances.classes,
+            "boxes": box_convert(s.instances.boxes, "xyxy", "cxcywh") / torch.tensor([96, 64] * 2),
+        }
         for s in samples
     ]
     expected = model.network(pixels_of(samples), labels=labels).loss

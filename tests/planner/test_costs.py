@@ -17,7 +17,7 @@ from memdet.memory.footprint import Allocation, Recording, replay
 from memdet.memory.limit import MemoryMeter
 from memdet.planner.costs import Costs
 from memdet.planner.tiers import preset_costs
-from memdet.structures import Sample
+from memdet.structures import CropMasks, Instances, Sample
 from memdet.units import MIB
 
 
@@ -65,7 +65,7 @@ def three_squares(seed):
     for channel, (left, top, right, bottom) in enumerate(boxes.int().tolist()):
         image[channel, top:bottom, left:right] = 255
         masks.append(tiny.MaskCrop(left, top, image[channel, top:bottom, left:right].numpy() > 0))
-    return Sample(image, boxes, torch.arange(3), tuple(masks), seed)
+    return Sample(image, Instances(boxes, torch.arange(3), masks=CropMasks(masks)), seed)
 
 
 @pytest.mark.slow
@@ -89,8 +89,8 @@ def test_a_plan_made_before_training_bounds_an_overfitted_model():
     with meter:
         (found,) = model.eval().detect([samples[0].image], Execution())
     confident = found.scores > 0.5
-    hits = (box_iou(samples[0].boxes, found.boxes[confident]) > 0.5) & (
-        samples[0].classes[:, None] == found.classes[confident]
+    hits = (box_iou(samples[0].instances.boxes, found.boxes[confident]) > 0.5) & (
+        samples[0].instances.classes[:, None] == found.classes[confident]
     )
     assert hits.any(1).all()
     assert meter.take_peaks()["peak_memory_bytes"] <= planned.evaluation_bytes

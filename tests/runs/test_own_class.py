@@ -19,7 +19,7 @@ class Choosy(model_class({family!r})):
 
     def detect(self, images, execution):
         (found,) = super().detect(images, execution)
-        return [type(found)(found.boxes[: self.most], found.scores[: self.most], found.classes[: self.most])]
+        return [found[: self.most]]
 
 
 preset = load_preset({preset!r})

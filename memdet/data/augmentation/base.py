@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from memdet.data.annotations.masks import crop_box
 from memdet.data.augmentation.custom import Extra
 from memdet.data.augmentation.flips import NO_MIRRORS, Mirrors
-from memdet.data.augmentation.geometry import joined, keeping, resized, rotated, turned
+from memdet.data.augmentation.geometry import Piece, joined, keeping, resized, rotated, turned
 from memdet.data.augmentation.step_shape import Size, fitted_into
-from memdet.data.augmentation.views import Rendered, View, render
+from memdet.data.augmentation.views import View, render
 from memdet.errors import ConfigError
+from memdet.structures import Sample
 
 MOSAIC_IMAGES = 4
 MOSAIC_CENTRE = (0.25, 0.75)  # where they meet, as shares of each side
@@ -96,12 +96,12 @@ class BaseAugmentation(ABC):
         step_rng: Generator,
         masks: bool,
         partners: Sequence[Mapping[str, Any]] = (),
-    ) -> Rendered:
+    ) -> Sample:
         """With three `partners`, make a mosaic."""
         from_masks, min_visible = self.box_rules()
         with_masks = masks or from_masks or bool(self.rotation)
 
-        def draw(record: Mapping[str, Any], view: View) -> Rendered:
+        def draw(record: Mapping[str, Any], view: View) -> Sample:
             record, view = self.mirrors.apply(record, view)
             return render(record, view, masks=with_masks, boxes_from_masks=from_masks, min_visible=min_visible)
 
@@ -114,31 +114,36 @@ class BaseAugmentation(ABC):
         if self.rotation:
             sample = rotated(sample, rng.uniform(-self.rotation, self.rotation), min_visible)
         if view.canvas and not partners:
-            sample = joined([(sample, 0, 0)], *view.canvas)
+            sample = joined([Piece(sample)], view.canvas)
         if not (masks or from_masks):
-            sample = replace(sample, masks=())
+            sample = _without_masks(sample)
         # Upright or on its side is the same for a whole step, whose images thus still share their shapes.
         for _ in range(step_rng.integers(2) + 2 * rng.integers(2) if self.quarter_turns else 0):
             sample = turned(sample)
         if self.extra is not None:
             sample = self._within_plan(self._extra(sample, rng, self.class_count), rng)
-            for box, mask in zip(sample.boxes, sample.masks, strict=False):
-                box[:] = crop_box(mask) if from_masks and mask else box
-        return sample if masks else replace(sample, masks=())
+            if from_masks:
+                for box, mask in zip(sample.instances.boxes, sample.instances.masks or (), strict=False):
+                    box[:] = mask.box if mask else box
+        return sample if masks else _without_masks(sample)
 
     @cached_property
     def _extra(self) -> Extra:
         return Extra(self.extra)
 
-    def _within_plan(self, sample: Rendered, rng: Generator) -> Rendered:
+    def _within_plan(self, sample: Sample, rng: Generator) -> Sample:
         """Shrink an image that `extra` made too large, and ignore objects beyond the most that were planned for."""
         shape, step = sample.image.shape[1:], self.side_step
         scale = min(1, *np.divide(sorted(self.largest_output()), sorted(shape)).tolist())
-        sample = resized(sample, *(max(round(side * scale / step), 1) * step for side in shape))
-        if self.most_objects is None or len(sample.boxes) <= self.most_objects:
+        sample = resized(sample, tuple(max(round(side * scale / step), 1) * step for side in shape))
+        if self.most_objects is None or len(sample.instances) <= self.most_objects:
             return sample
-        ignored = sample.boxes[:0] if sample.ignored is None else sample.ignored
-        return keeping(replace(sample, ignored=ignored), rng.permutation(len(sample.boxes)) < self.most_objects)
+        ignored = sample.instances.boxes[:0] if sample.ignored is None else sample.ignored
+        return keeping(replace(sample, ignored=ignored), rng.permutation(len(sample.instances)) < self.most_objects)
+
+
+def _without_masks(sample: Sample) -> Sample:
+    return replace(sample, instances=replace(sample.instances, masks=None))
 
 
 def images_in_a_sample(augmentation: object) -> int:
@@ -152,12 +157,12 @@ def mosaic_partners(augmentation: object, rng: Generator, choices: int) -> list[
 
 
 def _mosaic(
-    draw: Callable[[Mapping[str, Any], View], Rendered],
+    draw: Callable[[Mapping[str, Any], View], Sample],
     records: Sequence[Mapping[str, Any]],
     views: Sequence[View],
     size: tuple[int, int],
     rng: Generator,
-) -> Rendered:
+) -> Sample:
     """Fill the four corners around a random point, each with a part of one view, at that view's scale."""
     height, width = size
     y, x = (round(side * rng.uniform(*MOSAIC_CENTRE)) for side in size)
@@ -170,5 +175,5 @@ def _mosaic(
         window = tuple((np.array([start, start + kept]) / view.scale + view.window[:2]).ravel().tolist())
         if rows and columns:
             piece = draw(record, replace(view, window=window, height=rows, width=columns))
-            pieces.append((piece, x if is_right else x - columns, y if is_below else y - rows))
-    return joined(pieces, height, width)
+            pieces.append(Piece(piece, x if is_right else x - columns, y if is_below else y - rows))
+    return joined(pieces, size)

@@ -16,11 +16,10 @@ from PIL import Image
 
 from memdet.data.annotations.masks import clipped, trimmed
 from memdet.data.augmentation.adapters import Adapted, Target, UnsuitableError, adapt, pipelines_in
-from memdet.data.augmentation.geometry import has_area, inside_of
+from memdet.data.augmentation.geometry import has_area, visible_regions
 from memdet.data.augmentation.mask_map import MaskMap
-from memdet.data.augmentation.views import Rendered
 from memdet.errors import ConfigError
-from memdet.structures import MaskCrop
+from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 
 EXTRA_KEY = "dataloader.train.augmentation.extra"
 IGNORED = -1  # the label of a region that is neither object nor background
@@ -43,11 +42,11 @@ class Extra:
     def __reduce__(self) -> tuple[Any, ...]:
         return Extra, (self._given,)  # a worker imports a module's pipelines anew, and has to find those
 
-    def __call__(self, sample: Rendered, rng: Generator, class_count: int | None = None) -> Rendered:
+    def __call__(self, sample: Sample, rng: Generator, class_count: int | None = None) -> Sample:
         with _seeded(rng, self._pipelines):
             for name, step in self._steps:
                 _, height, width = sample.image.shape
-                place = f"This was on {sample.file_name}, at {width}x{height} with {len(sample.boxes)} objects."
+                place = f"This was on {sample.file_name}, at {width}x{height} with {len(sample.instances)} objects."
                 with _explaining(name, place):
                     sample = _apply(step, sample, rng, class_count)
         return sample
@@ -102,10 +101,11 @@ def _seeded(rng: Generator, pipelines: Sequence[Any]) -> Iterator[None]:
             pipeline.random_generator, pipeline.py_random = generators
 
 
-def _apply(step: Adapted, sample: Rendered, rng: Generator, class_count: int | None) -> Rendered:
-    ignored = sample.boxes[:0] if sample.ignored is None else inside_of(sample.ignored, *sample.image.shape[1:])
-    boxes, labels = np.vstack([sample.boxes, ignored]), np.r_[sample.classes, np.full(len(ignored), IGNORED)]
-    mask_map = MaskMap(sample.masks, *sample.image.shape[1:])
+def _apply(step: Adapted, sample: Sample, rng: Generator, class_count: int | None) -> Sample:
+    before = sample.instances
+    ignored = before.boxes[:0] if sample.ignored is None else visible_regions(sample.ignored, sample.size)
+    boxes, labels = np.vstack([before.boxes, ignored]), np.r_[before.classes, np.full(len(ignored), IGNORED)]
+    mask_map = MaskMap(before.masks or (), *sample.size)
     given = {"boxes": boxes.copy(), "labels": labels, "ids": np.arange(len(boxes)), "mask": mask_map.values.copy()}
     image, target = step(sample.image.transpose(1, 2, 0).copy(), given, rng)
 
@@ -116,11 +116,12 @@ def _apply(step: Adapted, sample: Rendered, rng: Generator, class_count: int | N
     shown = has_area(moved)
     keep = shown & (labels != IGNORED)
     masks: tuple[MaskCrop | None, ...] = (None,) * int(keep.sum())
-    if any(sample.masks) and keep.any():
+    if any(before.masks or ()) and keep.any():
         ids = _column(target, "ids", len(moved))[keep]
-        masks = _masks_of(mask_map, target.get("mask"), (height, width), ids, moved[keep], sample.boxes)
+        masks = _masks_of(mask_map, target.get("mask"), (height, width), ids, moved[keep], before.boxes)
     regions = moved[shown & ~keep] if sample.ignored is not None or (shown & ~keep).any() else None
-    return Rendered(image.transpose(2, 0, 1).copy(), moved[keep], labels[keep], masks, sample.file_name, regions)
+    instances = Instances(moved[keep], labels[keep], masks=None if before.masks is None else CropMasks(masks))
+    return Sample(image.transpose(2, 0, 1).copy(), instances, file_name=sample.file_name, ignored=regions)
 
 
 def _checked_image(image: Any) -> NDArray[np.uint8]:

@@ -94,5 +94,6 @@ def _tile(record: Record, classes: list[str]) -> Image.Image:
     scale = TILE_PIXELS / max(width, height)
     view = View((0, 0, width, height), max(round(height * scale), 1), max(round(width * scale), 1))
     shown = render(record, view, masks=True)
-    labels = [classes[class_id] for class_id in shown.classes]
-    return draw_objects(shown.image.transpose(1, 2, 0), shown.boxes, labels, shown.classes, shown.masks)
+    objects = shown.instances
+    labels = [classes[class_id] for class_id in objects.classes]
+    return draw_objects(shown.image.transpose(1, 2, 0), objects.boxes, labels, objects.classes, objects.masks or ())

@@ -1,5 +1,6 @@
 """The endless stream of training batches."""
 
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 
 from memdet.data.annotations.records import Record, Records
 from memdet.data.augmentation.base import mosaic_partners
-from memdet.data.augmentation.views import Rendered
 from memdet.data.images.reading import ImageError
 from memdet.data.loading.bad_images import BadImages
 from memdet.data.loading.sampling import (
@@ -47,7 +47,7 @@ class _Failure(NamedTuple):
     error: ImageError
 
 
-_Loaded = tuple[Rendered, int] | _Failure  # with the seed of the model's own draws
+_Loaded = Sample | _Failure
 
 
 def train_batches(
@@ -79,7 +79,7 @@ def train_batches(
         loader = TileLoader(records, tiling, augmentation, total_batch_size, seed, masks, bad_images)
         with closing(loader.steps(start_step, rank, world_size, num_workers, multiprocessing_context)) as tiles:
             for step in tiles:
-                yield [rendered.to_sample(model_seed, pin_memory) for rendered, model_seed in step]
+                yield [sample.to_tensors(pin_memory) for sample in step]
     steps = (_step_tasks(records, augmentation, step, total_batch_size, seed) for step in count(start_step))
     if world_size > 1:
         steps = (_share(tasks, augmentation, seed, rank, world_size) for tasks in steps)
@@ -92,7 +92,7 @@ def train_batches(
     with closing(loaded):
         for batch in loaded:
             whole = [replace(item) if isinstance(item, _Failure) else item for item in batch]
-            yield [rendered.to_sample(model_seed, pin_memory) for rendered, model_seed in whole]
+            yield [sample.to_tensors(pin_memory) for sample in whole]
 
 
 def _step_tasks(
@@ -121,12 +121,12 @@ def _load(augmentation: Augmentation, seed: int, masks: bool, task: _Task) -> _L
         rendered = augment(record, masks=masks, **augmentation_rngs(seed, step, position))
     except ImageError as error:
         return _Failure(task, error)
-    return rendered, sample_seed(seed, step, position)
+    return dataclasses.replace(rendered, seed=sample_seed(seed, step, position))
 
 
 def _replace(
     load: Callable[[_Task], _Loaded], records: Sequence[Record], seed: int, bad_images: BadImages, failure: _Failure
-) -> tuple[Rendered, int]:
+) -> Sample:
     task = failure.task
     bad_images.meet(failure.error)
     for spare in spare_images(seed, task.step, task.position, len(records)):

@@ -8,13 +8,13 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from memdet.data.annotations.records import Record, Records
 from memdet.data.augmentation.base import mosaic_partners
-from memdet.data.augmentation.views import Rendered
 from memdet.data.images.reading import ImageError, open_image
 from memdet.data.loading.bad_images import BadImages
 from memdet.data.loading.sampling import (
@@ -30,6 +30,7 @@ from memdet.data.loading.sampling import (
 from memdet.data.loading.tiles import Tile, TiledImage, Tiling, cell_counts, tile_counts
 from memdet.data.loading.workers import WorkerPool
 from memdet.data.transforms import Augmentation
+from memdet.structures import Sample
 
 LEAD_TILES = 64  # how long before its first tile a worker is given an image
 DETAIL = 2  # a tile keeps up to so many times the input's pixels on a side, for augmentations that enlarge
@@ -45,7 +46,7 @@ class _Task(NamedTuple):
     visit: int
 
 
-_Visit = dict[_Task, Rendered] | ImageError
+_Visit = dict[_Task, Sample] | ImageError
 
 
 class TileLoader:
@@ -66,8 +67,8 @@ class TileLoader:
 
     def steps(
         self, start_step: int, rank: int, world_size: int, num_workers: int, context: Any
-    ) -> Generator[list[tuple[Rendered, int]], None, None]:
-        """Yield this rank's tiles of each step, each with the seed of the model's own draws."""
+    ) -> Generator[list[Sample], None, None]:
+        """Yield this rank's tiles of each step."""
         tasks = self._tasks(start_step * self._batch_size)
         lead = 1 + (math.ceil(LEAD_TILES / self._batch_size) if num_workers else 0)
         horizon = lead + math.ceil(LANES * VISIT_TILES / self._batch_size)  # a whole visit lies within it
@@ -113,7 +114,7 @@ class TileLoader:
             return Tile(0, (number * cells // taken + epoch) % cells)
         return Tile(level, number)
 
-    def _take(self, task: _Task, visit: _Visit) -> tuple[Rendered, int]:
+    def _take(self, task: _Task, visit: _Visit) -> Sample:
         spares = None
         while isinstance(visit, ImageError):
             self._bad_images.meet(visit)
@@ -122,7 +123,7 @@ class TileLoader:
                 raise self._bad_images.none_left("training")
             task = task._replace(image=spare, tile=self._tile(spare, task.tile.cell, task.epoch))
             visit = self._render(self._records[spare], [task])
-        return visit.pop(task), sample_seed(self._seed, task.step, task.position)
+        return replace(visit.pop(task), seed=sample_seed(self._seed, task.step, task.position))
 
 
 def decoding_bytes(records: Records) -> int:

@@ -14,6 +14,7 @@ from detectron2.evaluation import inference_on_dataset
 from detectron2.structures import Instances
 from omegaconf import DictConfig, OmegaConf
 
+from memdet import structures
 from memdet.config.detectron2 import AUGMENTATIONS, OWN_FOLDER
 from memdet.config.selection import Resolved
 from memdet.config.settings import Settings
@@ -297,4 +298,8 @@ def _holds_finite_result(output: Any) -> bool:
 def _as_sample(inputs: dict[str, Any], image_format: str) -> Sample:
     image, truth = inputs["image"].to(torch.uint8), inputs["instances"]
     image = image.flip(0) if image_format == "BGR" else image
-    return Sample(image, truth.gt_boxes.tensor[:, :4], truth.gt_classes, file_name=str(inputs.get("file_name", "")))
+    return Sample(
+        image,
+        structures.Instances(truth.gt_boxes.tensor[:, :4], truth.gt_classes),
+        file_name=str(inputs.get("file_name", "")),
+    )

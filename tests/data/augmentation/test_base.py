@@ -22,13 +22,12 @@ import memdet
 from memdet.data.augmentation.custom import Extra
 from memdet.data.augmentation.geometry import rotated
 from memdet.data.augmentation.mask_map import MaskMap
-from memdet.data.augmentation.views import Rendered
 from memdet.data.checks.dry_run import try_extra
 from memdet.data.loading.loader import train_batches
 from memdet.data.loading.tiles import Tiling
 from memdet.data.transforms import ScaleJitter, ShortSideJitter
 from memdet.errors import ConfigError
-from memdet.structures import MaskCrop
+from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = os.environ["ALBUMENTATIONS_OFFLINE"] = "1"  # these also run on AlbumentationsX
 A = pytest.importorskip("albumentations")
@@ -74,7 +73,7 @@ def covered(boxes, shape):
 
 
 def fingerprints(found):
-    return [(sample.image.numpy().tobytes(), sample.boxes.tolist()) for sample in found]
+    return [(sample.image.numpy().tobytes(), sample.instances.boxes.tolist()) for sample in found]
 
 
 def mirror_and_crop(image, target, rng):
@@ -120,9 +119,9 @@ def test_labels_stay_on_their_objects_within_the_planned_shape(records, name, ba
         assert (sample.ignored is None) == (tiling is None)
         ignored = covered(sample.ignored, shape) if tiling else np.zeros(shape, bool)
         for label, painted in enumerate(sample.image.numpy() > 170):
-            own = sample.classes == label
-            masks = pasted([mask for mask, mine in zip(sample.masks, own, strict=True) if mine], shape)
-            taught = covered(sample.boxes[own], shape) & (masks | (label == 2))
+            own = sample.instances.classes == label
+            masks = pasted([mask for mask, mine in zip(sample.instances.masks, own, strict=True) if mine], shape)
+            taught = covered(sample.instances.boxes[own], shape) & (masks | (label == 2))
             assert not (binary_erosion(painted, iterations=2) & ~binary_dilation(taught | ignored, iterations=3)).any()
             assert not (binary_erosion(masks, iterations=3) & ~binary_dilation(painted, iterations=2)).any()
 
@@ -130,19 +129,19 @@ def test_labels_stay_on_their_objects_within_the_planned_shape(records, name, ba
 @pytest.mark.parametrize("masks", [True, False])
 def test_a_rotated_box_fits_its_mask_even_when_training_on_boxes_alone(records, masks):
     for sample in samples(records, ScaleJitter(160, 1, 1, rotation=25), masks=masks):
-        assert len(sample.masks) == 3 * masks
+        assert len(sample.instances.masks or ()) == 3 * masks
         for label in range(3):
             rows, columns = np.nonzero(sample.image[label].numpy() > 170)
             extent = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-            assert label == 2 or sample.boxes[label].tolist() == pytest.approx(extent, abs=4)
+            assert label == 2 or sample.instances.boxes[label].tolist() == pytest.approx(extent, abs=4)
 
 
 def test_what_a_rotation_mostly_cuts_off_a_tile_is_ignored():
     boxes = np.float32([[0, 0, 30, 30], [40, 40, 60, 60]])
-    tile = Rendered(np.zeros((3, 100, 100), np.uint8), boxes, np.arange(2), (), "", boxes[:0])
+    tile = Sample(np.zeros((3, 100, 100), np.uint8), Instances(boxes, np.arange(2)), ignored=boxes[:0])
     moved = rotated(tile, 45, min_visible=0.6)
-    assert moved.classes.tolist() == [1]
-    assert moved.boxes[0] == pytest.approx(50 + 10 * 2**0.5 * np.array([-1, -1, 1, 1]))
+    assert moved.instances.classes.tolist() == [1]
+    assert moved.instances.boxes[0] == pytest.approx(50 + 10 * 2**0.5 * np.array([-1, -1, 1, 1]))
     assert moved.ignored[0] == pytest.approx([0, 50 - 15 * 2**0.5, 50 - 20 * 2**0.5, 50 + 15 * 2**0.5])
 
 
@@ -168,15 +167,20 @@ def test_overlapping_masks_come_back_exactly_from_one_array():
 @pytest.mark.parametrize("transform", [A.HorizontalFlip(p=1), v2.RandomHorizontalFlip(1)], ids=["A", "v2"])
 def test_memory_does_not_grow_as_objects_times_the_image(transform):
     corners = np.random.default_rng(0).integers(490, size=(1000, 2))
-    crops = tuple(MaskCrop(x, y, np.ones((20, 20), bool)) for x, y in corners.tolist())
+    crops = CropMasks(MaskCrop(x, y, np.ones((20, 20), bool)) for x, y in corners.tolist())
     boxes = np.hstack([corners, corners + 20]).astype(np.float32)
-    sample, extra = Rendered(np.zeros((3, 512, 512), np.uint8), boxes, np.zeros(1000, int), crops, ""), Extra(transform)
+    sample, extra = (
+        Sample(np.zeros((3, 512, 512), np.uint8), Instances(boxes, np.zeros(1000, int), masks=crops)),
+        Extra(transform),
+    )
     extra(sample, np.random.default_rng(0))
     tracemalloc.start()
     moved = extra(sample, np.random.default_rng(0))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert [(crop.left, crop.pixels.sum()) for crop in moved.masks] == [(492 - crop.left, 400) for crop in crops]
+    assert [(crop.left, crop.pixels.sum()) for crop in moved.instances.masks] == [
+        (492 - crop.left, 400) for crop in crops
+    ]
     assert peak_bytes < 40 * 512 * 512
 
 
@@ -186,19 +190,22 @@ def test_a_function_drops_and_relabels_objects_and_their_masks_follow(records):
 
     base = ScaleJitter(160, 1, 1)
     (plain, *_), (changed, *_) = (samples(records, each, 1) for each in (base, replace(base, extra=green_alone)))
-    assert changed.classes.tolist() == [0]
-    assert np.array_equal(pasted(changed.masks, (112, 160)), pasted(plain.masks[1:2], (112, 160)))
+    assert changed.instances.classes.tolist() == [0]
+    assert np.array_equal(pasted(changed.instances.masks, (112, 160)), pasted(plain.instances.masks[1:2], (112, 160)))
 
 
 def test_a_pipelines_own_limits_on_boxes_apply(records):
     pipeline = A.Compose([A.NoOp()], bbox_params=A.BboxParams("yolo", min_area=2000))
-    assert samples(records, ScaleJitter(160, 1, 1, extra=pipeline), 1)[0].classes.tolist() == [0, 1]
+    assert samples(records, ScaleJitter(160, 1, 1, extra=pipeline), 1)[0].instances.classes.tolist() == [0, 1]
     assert "yolo" in vars(pipeline.processors["bboxes"].params).values()  # each package has its own name for it
 
 
 def test_objects_beyond_the_planned_count_are_ignored(records):
     jitter = ScaleJitter(160, 1, 1, extra=A.Affine(scale=(0.4, 0.4), border_mode=2, p=1), most_objects=3)
-    assert all(len(each.boxes) == len(each.masks) == 3 < len(each.ignored) for each in samples(records, jitter, 1))
+    assert all(
+        len(each.instances.boxes) == len(each.instances.masks) == 3 < len(each.ignored)
+        for each in samples(records, jitter, 1)
+    )
 
 
 @dataclass
@@ -263,7 +270,7 @@ def test_what_cannot_reach_a_worker_says_what_to_do(records):
         (lambda image, target: (image, target | {"labels": target["labels"] + 3}), "no such class"),
         (lambda image, target: (image[4:], target), "behind"),
         (lambda image, target: (image, target | {"boxes": target["boxes"][::-1]}), "behind"),
-        (lambda image, target: target["bboxes"], r"test_jitter.py, line \d+ with KeyError: 'bboxes'"),
+        (lambda image, target: target["bboxes"], r"test_base.py, line \d+ with KeyError: 'bboxes'"),
         (lambda image, target: (image + 0 * int(target["labels"][0]), target), "IndexError.* with 0 objects"),
     ],
 )

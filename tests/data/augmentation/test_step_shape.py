@@ -60,7 +60,7 @@ def test_a_box_stays_on_its_object_in_an_image_that_is_shrunk_onto_the_canvas(ki
     for sample in samples:
         rows, columns = np.nonzero(sample.image[0].numpy() > 190)
         white = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-        assert sample.boxes[0].tolist() == pytest.approx(white, abs=1.5)
+        assert sample.instances.boxes[0].tolist() == pytest.approx(white, abs=1.5)
 
 
 def test_a_portrait_among_panoramas_keeps_its_shape(tmp_path):

@@ -37,8 +37,8 @@ def batches(records, **options):
 
 
 def fingerprint(sample):
-    masks = tuple(crop and (crop.left, crop.top, crop.pixels.tobytes()) for crop in sample.masks)
-    return sample.seed, sample.file_name, sample.image.numpy().tobytes(), str(sample.boxes), masks
+    masks = tuple(crop and (crop.left, crop.top, crop.pixels.tobytes()) for crop in sample.instances.masks or ())
+    return sample.seed, sample.file_name, sample.image.numpy().tobytes(), str(sample.instances.boxes), masks
 
 
 def steps(records, count=3, **options):

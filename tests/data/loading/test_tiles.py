@@ -61,7 +61,10 @@ def samples(*arguments, **options):
 
 
 def marks(batches):
-    return [[(s.seed, s.file_name, s.image.numpy().tobytes(), str((s.boxes, s.ignored))) for s in b] for b in batches]
+    return [
+        [(s.seed, s.file_name, s.image.numpy().tobytes(), str((s.instances.boxes, s.ignored))) for s in b]
+        for b in batches
+    ]
 
 
 def covered(boxes, shape):
@@ -86,28 +89,30 @@ def test_no_pixel_of_an_object_is_taught_as_background(tmp_path, augmentation):
     assert sum(len(sample.ignored) for sample in drawn) > 10
     for sample in drawn:
         blue = sample.image[2].numpy() > 140
-        assert not (blue & ~covered(sample.boxes, blue.shape) & ~covered(sample.ignored, blue.shape)).any()
+        assert not (blue & ~covered(sample.instances.boxes, blue.shape) & ~covered(sample.ignored, blue.shape)).any()
 
 
 @pytest.mark.parametrize("rle", [False, True])
 def test_boxes_and_masks_lie_on_their_objects(tmp_path, rle):
     drawn = samples(dataset(tmp_path, scattered(200, 512, 384), rle=rle), 6, ScaleJitter(64, 1, 1, vertical_flip=True))
-    assert sum(len(sample.boxes) for sample in drawn) > 50
+    assert sum(len(sample.instances.boxes) for sample in drawn) > 50
     for sample in drawn:
-        for (x0, y0, x1, y1), mask in zip(sample.boxes.int().tolist(), sample.masks, strict=True):
+        for (x0, y0, x1, y1), mask in zip(sample.instances.boxes.int().tolist(), sample.instances.masks, strict=True):
             assert (sample.image[2, y0:y1, x0:x1] == 255).all()
             assert (mask.left, mask.top, mask.pixels.sum()) == (x0, y0, (x1 - x0) * (y1 - y0))
 
 
 def test_about_half_the_tiles_of_a_sparse_image_hold_an_object(tmp_path):
     drawn = samples(dataset(tmp_path, [[200, 100, 212, 112]]), 60)
-    assert 0.4 < np.mean([len(sample.boxes) for sample in drawn]) < 0.6
+    assert 0.4 < np.mean([len(sample.instances.boxes) for sample in drawn]) < 0.6
 
 
 def test_an_object_larger_than_a_tile_is_shown_whole_at_a_coarser_scale(tmp_path):
     records = dataset(tmp_path, [[100, 100, 220, 200], [230, 150, 236, 156]])
     assert tile_counts(records, Tiling(64, 120)).tolist() == [[48, 4]]
-    sides = Counter(tuple((box[2:] - box[:2]).tolist()) for sample in samples(records, 13) for box in sample.boxes)
+    sides = Counter(
+        tuple((box[2:] - box[:2]).tolist()) for sample in samples(records, 13) for box in sample.instances.boxes
+    )
     assert sides[30, 25] == 4 and not sides[1.5, 1.5]
 
 

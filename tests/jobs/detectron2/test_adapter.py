@@ -44,8 +44,10 @@ def step_of(*object_counts, step=0):
     samples = []
     for position, objects in enumerate(object_counts):
         made = tiny.sample(objects, seed=position)
-        masks = PolygonMasks([[[x0, y0, x1, y0, x0, y1]] for x0, y0, x1, y1 in made.boxes.tolist()])
-        truth = Instances((64, 96), gt_boxes=Boxes(made.boxes), gt_classes=made.classes, gt_masks=masks)
+        masks = PolygonMasks([[[x0, y0, x1, y0, x0, y1]] for x0, y0, x1, y1 in made.instances.boxes.tolist()])
+        truth = Instances(
+            (64, 96), gt_boxes=Boxes(made.instances.boxes), gt_classes=made.instances.classes, gt_masks=masks
+        )
         samples.append(Mapped({"image": made.image, "instances": truth}, 7 + position, step, position))
     return samples
 

@@ -150,7 +150,7 @@ def test_our_whole_model_detects_what_detectron2_was_seen_to(kind):
     model = seeded(build_model("vitdet", {**OURS, "cascade": kind == "cascade"})).eval()
     (found,) = model.detect([image()], Execution())
     expected = json.loads(STORED.read_text(encoding="utf-8"))[kind]
-    assert_same(digest(found.boxes, found.scores, found.classes, found.masks), expected)
+    assert_same(digest(found.boxes, found.scores, found.classes, found.masks.probabilities), expected)
 
 
 @pytest.mark.detectron2_main

@@ -6,7 +6,7 @@ from torch import nn
 
 from memdet.models.inputs import PATCH, normalised_batch
 from memdet.models.protocol import DetectionModel
-from memdet.structures import Detections
+from memdet.structures import Instances
 
 
 class Toy(DetectionModel):
@@ -55,8 +55,10 @@ class Toy(DetectionModel):
     def losses(self, samples, normalisers, execution):
         total = 0
         for sample, boxes, logits in zip(samples, *self._cells([s.image for s in samples], execution), strict=True):
-            distances, cells = torch.cdist(sample.boxes.to(boxes), boxes, p=1).min(1)
-            wanted = torch.zeros_like(logits).index_put((cells, sample.classes.to(cells)), logits.new_ones(()))
+            distances, cells = torch.cdist(sample.instances.boxes.to(boxes), boxes, p=1).min(1)
+            wanted = torch.zeros_like(logits).index_put(
+                (cells, sample.instances.classes.to(cells)), logits.new_ones(())
+            )
             total += F.binary_cross_entropy_with_logits(logits, wanted)
             total += self._arguments["box_weight"] * distances.sum() / sample.image.shape[1]
         return {"loss_toy": total / normalisers[0]}
@@ -67,7 +69,7 @@ class Toy(DetectionModel):
         for boxes, logits in zip(*self._cells(images, execution), strict=True):
             scores, classes = logits.sigmoid().max(1)
             scores, best = scores.topk(min(self._arguments["max_detections"], len(scores)))
-            found.append(Detections(boxes[best], scores, classes[best]))
+            found.append(Instances(boxes=boxes[best], classes=classes[best], scores=scores))
         return found
 
     def load_pretrained(self, source, classes, may_reset=True):
