@@ -10,21 +10,22 @@ from typing import Any
 
 from memdet.cli.selection import add_registration, add_val_data, know_registered_names
 from memdet.data.options import CHOICES, PREFIX, DatasetOptions
-from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading
+from memdet.data.problems import IMAGE_ERRORS, PROBLEMS_PAGE, Problem, by_kind, heading
 from memdet.errors import ConfigError, DataError, InputError
 
 SHOWN_PER_KIND = 10
+# The keys of `dataloader.dataset` that have a flag of their own here, with the flag's help.
 OPTION_FLAGS = {
-    "format": "which labels to read, where a folder holds several kinds",
-    "classes": "those to keep, as [cat,dog], or new names, as '{kitten: cat, bird: null}'",
-    "class_list": "the file that names the classes of YOLO or of masks, where several disagree",
-    "splits": "whether the names of folders or of label files give the splits, or none do",
-    "crowd": "read iscrowd=1 as ordinary objects, or as regions to ignore even if most are",
-    "encoding": "the label files' code page, such as cp1251 or gbk",
-    "orientation": "whether labels are for a rotated photo's pixels as stored, or upright",
-    "levels": "the values of deep pixels that become black and white, as [LOW,HIGH]",
+    "format": "the format of the labels to read, if a folder holds several kinds",
+    "classes": "keep only some classes, as [cat,dog], or rename and drop them, as '{kitten: cat, bird: null}'",
+    "class_list": "the file that names the classes of YOLO labels or of masks, if several files disagree",
+    "splits": "take the splits from the names of folders or of label files, or use no splits",
+    "crowd": "read iscrowd=1 as ordinary objects, or as regions to ignore even if most objects have it",
+    "encoding": "the code page of label files that are not UTF-8, such as cp1251 or gbk",
+    "orientation": "whether the labels of a photo with an EXIF rotation were drawn on it upright, or as it is stored",
+    "levels": "for images of over 8 bits, the values that become black and white, as [LOW,HIGH]",
     "bands": "the one or three bands or pages to use, counted from 0, as [2,1,0]",
-    "colours": "whether transparency and HDR are shown as a viewer does, or the values are taken as stored",
+    "colours": "auto shows transparency and HDR as a viewer does, and stored takes the values as they are in the file",
 }
 SPLIT_ROWS = {
     "images": "images",
@@ -41,14 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         metavar="DATA",
         nargs="*",
-        help=f"a dataset's folder, label file, zip or name; several are joined. Also KEY=VALUE, for {PREFIX}*",
+        help=f"a dataset's folder, label file, zip or name. Several are joined. KEY=VALUE sets a key of {PREFIX[:-1]}.",
     )
-    parser.add_argument("--data", action="append", default=[], help="the same, as `memdet train` takes it")
+    parser.add_argument("--data", action="append", default=[], help="another way to give DATA, as in `memdet train`")
     add_val_data(parser)
     add_registration(parser)
     for key, text in OPTION_FLAGS.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", choices=CHOICES.get(key), help=text)
-    parser.add_argument("--output", type=Path, metavar="PATH", help="a folder, .jpg or .png for the sheet of samples")
+        parser.add_argument(_flag(key), choices=CHOICES.get(key), help=text)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="PATH",
+        help="where to draw sample images with their labels: a folder, .jpg or .png",
+    )
     parser.add_argument("--overwrite", action="store_true", help="also replace a file that memdet did not write")
     parser.add_argument("--all", action="store_true", help=f"list every problem, not {SHOWN_PER_KIND} of each kind")
     parser.add_argument("--json", action="store_true", help="print only JSON, with every problem")
@@ -64,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     from memdet.data.progress import waiting
     from memdet.data.splits.splitting import split_images
 
-    overrides = [word for word in arguments.words if re.match(r"[\w.]+=", word) and not os.path.exists(word)]
+    overrides = [word for word in arguments.words if _is_override(word)]
     sources = [word for word in arguments.words if word not in overrides] + arguments.data
     if not sources:
         raise InputError("Name a dataset: memdet check DATA")
@@ -73,19 +79,22 @@ def run(arguments: argparse.Namespace) -> int:
         with waiting("Reading labels"):
             dataset = read_dataset(sources, _options(arguments, overrides))
     except DataError as error:
-        if arguments.json:
+        if arguments.json:  # a program that reads the JSON gets the error in the usual shape
             source = " + ".join(sources)
             problem = Problem("unreadable-labels", source, str(error))
             print(json.dumps(summarise(Dataset([], {}, "unknown", source, []), [problem]), indent=2))
         raise
+
     val_sources = [os.path.abspath(source) for source in arguments.val_data or ()]
     sheet = sheet_path([*(dataset.joined or [dataset.source]), *val_sources], arguments.output, arguments.overwrite)
     survey = survey_images(dataset, progress=True)
     splitting = split_images(survey)
     problems = [*check_dataset(dataset, survey), *splitting.problems]
     has_sheet = write_sheet(survey, problems, sheet)
-    pixels = {**survey.rule.keys(), "deep_images": survey.deep_images, "note": survey.note}
-    summary = {**summarise(survey.dataset, problems), "pixels": pixels, "sheet": str(sheet) if has_sheet else None}
+
+    summary = summarise(survey.dataset, problems)
+    summary["pixels"] = {**survey.rule.keys(), "deep_images": survey.deep_images, "note": survey.note}
+    summary["sheet"] = str(sheet) if has_sheet else None
     summary["tiles"] = tile_choices(survey.dataset)
     summary["scoring"] = {
         "held_out": splitting.held_out,
@@ -96,68 +105,102 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(summary, indent=2))
     else:
-        shown = len(problems) if arguments.all else SHOWN_PER_KIND
-        print(*_figures(summary), *_problems(problems, shown), *_verdict(summary, errors), sep="\n")
+        most_shown = len(problems) if arguments.all else SHOWN_PER_KIND
+        print(*_figures(summary), *_problems(problems, most_shown), *_verdict(summary, errors), sep="\n")
     return DataError.exit_status if errors else 0
 
 
+def _is_override(word: str) -> bool:
+    """Tell KEY=VALUE from a dataset, whose path may have an equals sign too."""
+    return bool(re.match(r"[\w.]+=", word)) and not os.path.exists(word)
+
+
+def _flag(key: str) -> str:
+    return f"--{key.removeprefix(PREFIX).replace('_', '-')}"
+
+
 def _options(arguments: argparse.Namespace, overrides: list[str]) -> DatasetOptions:
+    """Gather the dataset's keys from the flags and from KEY=VALUE."""
     from memdet.config.overrides import parse_overrides
 
-    flags = [f"{PREFIX}{key}={value}" for key in OPTION_FLAGS if (value := getattr(arguments, key)) is not None]
-    keys = parse_overrides(flags)
+    flags = vars(arguments)
+    keys = parse_overrides([f"{PREFIX}{key}={flags[key]}" for key in OPTION_FLAGS if flags[key] is not None])
     if arguments.val_data:
         keys |= parse_overrides({f"{PREFIX}val_data": arguments.val_data})
     for key, value in parse_overrides(overrides).items():
         if not key.startswith(PREFIX):
             raise ConfigError(f"memdet check takes the keys that begin with '{PREFIX}', and not '{key}'.")
-        if keys.setdefault(key, value) != value:
-            raise ConfigError(
-                f"--{key.removeprefix(PREFIX).replace('_', '-')} and {key} set the same thing. Give only one."
-            )
+        if key in keys and keys[key] != value:
+            raise ConfigError(f"{_flag(key)} and {key} set the same thing. Give only one.")
+        keys[key] = value
     return DatasetOptions.of({key.removeprefix(PREFIX): value for key, value in keys.items()})
 
 
 def _figures(summary: dict[str, Any]) -> Iterator[str]:
-    splits = summary["splits"]
     yield f"{summary['source']} ({summary['format']})"
-    if splits:
-        rows = [(title, [split[key] for split in splits.values()]) for key, title in SPLIT_ROWS.items()]
-        rows = [(title, values) for title, values in rows if any(values) or not title.startswith(" ")]
-        rows.append((f"classes: {len(summary['classes']):,}", []))
-        rows += [(f"  {name}", [split["per_class"][name] for split in splits.values()]) for name in summary["classes"]]
-        yield from _table("", list(splits), rows)
-    if sizes := [(title, list(summary[key].values())) for key, title in SIZE_ROWS.items() if summary[key]]:
-        yield from _table("in pixels", ["least", "5%", "median", "95%", "most"], sizes)
-    if summary["densest"]["objects"]:
-        yield f"\nMost objects in one image: {summary['densest']['objects']:,}, in {summary['densest']['file']}"
-    if any(choice["tile_size"] for choice in summary["tiles"]):
-        yield "\nWhat train.tile_size=auto chooses:"
-        for choice in summary["tiles"]:
-            shown = f"tiles of {choice['tile_size']} pixels" if choice["tile_size"] else "whole images"
-            yield f"  at train.image_size={choice['image_size']}, {shown}: {choice['reason']}"
-    elif summary["tiles"]:
-        yield f"\ntrain.tile_size=auto chooses whole images, not tiles: {summary['tiles'][0]['reason']}."
+    if summary["splits"]:
+        yield from _table("", list(summary["splits"]), _count_rows(summary))
+    size_rows = [(title, list(summary[key].values())) for key, title in SIZE_ROWS.items() if summary[key]]
+    if size_rows:
+        yield from _table("in pixels", ["least", "5%", "median", "95%", "most"], size_rows)
+    densest = summary["densest"]
+    if densest["objects"]:
+        yield f"\nMost objects in one image: {densest['objects']:,}, in {densest['file']}"
+    yield from _tile_choices(summary["tiles"])
     if summary["pixels"]["note"]:
         yield f"\n{summary['pixels']['note']}"
 
 
-def _table(corner: str, columns: Sequence[str], rows: Sequence[tuple[str, Sequence[float]]]) -> Iterator[str]:
-    from rich.cells import cell_len
+def _count_rows(summary: dict[str, Any]) -> list[tuple[str, list[int]]]:
+    """Return each row's title, and its count for each split."""
+    splits = summary["splits"].values()
+    rows = []
+    for key, title in SPLIT_ROWS.items():
+        counts = [split[key] for split in splits]
+        is_detail = title.startswith(" ")
+        if any(counts) or not is_detail:
+            rows.append((title, counts))
+    rows.append((f"classes: {len(summary['classes']):,}", []))
+    for name in summary["classes"]:
+        rows.append((f"  {name}", [split["per_class"][name] for split in splits]))
+    return rows
 
-    lines = [(corner, columns), *((title, [f"{value:,.0f}" for value in values]) for title, values in rows)]
-    width = max(cell_len(title) for title, _ in lines)
+
+def _tile_choices(choices: list[dict[str, Any]]) -> Iterator[str]:
+    if not choices:
+        return
+    if not any(choice["tile_size"] for choice in choices):
+        yield f"\ntrain.tile_size=auto chooses whole images, not tiles: {choices[0]['reason']}."
+        return
+    yield "\nWhat train.tile_size=auto chooses:"
+    for choice in choices:
+        chosen = f"tiles of {choice['tile_size']} pixels" if choice["tile_size"] else "whole images"
+        yield f"  at train.image_size={choice['image_size']}, {chosen}: {choice['reason']}"
+
+
+def _table(corner: str, columns: Sequence[str], rows: Sequence[tuple[str, Sequence[float]]]) -> Iterator[str]:
+    from rich.cells import cell_len  # a Chinese or Japanese letter is two cells wide
+
+    lines = [(corner, columns)]
+    for title, values in rows:
+        lines.append((title, [f"{value:,.0f}" for value in values]))
+    title_width = max(cell_len(title) for title, _ in lines)
     yield ""
     for title, cells in lines:
-        yield (title + " " * (width - cell_len(title)) + "".join(f"{cell:>11}" for cell in cells)).rstrip()
+        padding = " " * (title_width - cell_len(title))
+        numbers = "".join(f"{cell:>11}" for cell in cells)
+        yield f"{title}{padding}{numbers}".rstrip()
 
 
-def _problems(problems: list[Problem], shown: int) -> Iterator[str]:
+def _problems(problems: list[Problem], most_shown: int) -> Iterator[str]:
     for kind, group in by_kind(problems).items():
-        yield f"\n{group[0].severity.upper()}: {heading(kind, len(group))}"
-        yield from (f"  {problem}" for problem in group[:shown])
-        if len(group) > shown:
-            yield f"  and {len(group) - shown:,} more, which --all lists"
+        yield f"\n{group[0].severity.upper()}: {heading(kind, len(group))} [{kind}]"
+        for problem in group[:most_shown]:
+            yield f"  {problem}"
+        if len(group) > most_shown:
+            yield f"  and {len(group) - most_shown:,} more, which --all lists"
+    if problems:
+        yield f"\nThe manual's page {PROBLEMS_PAGE} explains each problem and its remedy, under the name in brackets."
 
 
 def _verdict(summary: dict[str, Any], errors: list[Problem]) -> Iterator[str]:
@@ -167,6 +210,7 @@ def _verdict(summary: dict[str, Any], errors: list[Problem]) -> Iterator[str]:
     if not errors:
         yield " ".join(["Ready to train.", *summary["scoring"]["notes"]])
         return
-    yield f"Not ready to train: {len(errors):,} error{'s' if len(errors) > 1 else ''}."
+    noun = "errors" if len(errors) > 1 else "error"
+    yield f"Not ready to train: {len(errors):,} {noun}."
     if any(error.kind in IMAGE_ERRORS for error in errors):
         yield "To train without the images that are missing or bad, set dataloader.dataset.skip_bad_images=True."

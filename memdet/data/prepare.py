@@ -1,4 +1,4 @@
-"""From a path or name to checked training and validation records."""
+"""From a dataset's path or name to the checked records that a run trains and validates on."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,12 +21,15 @@ from memdet.data.splits.splitting import Splitting, split_images
 SMALL_OBJECT_PIXELS = 8
 SMALL_SHARE_WORTH_A_WARNING = 0.01
 MASKED_SHARE_FOR_A_MASK_HEAD = 0.5
-# Of most kinds of problem a run names one example. Each of these needs its own decision.
-LISTED_KINDS, MOST_LISTED = ("look-alike", "class-not-labelled", "named-like-a-split"), 10
+# A run names one example of most kinds of problem. It lists these kinds, since each case needs its own decision.
+LISTED_KINDS = ("look-alike", "class-not-labelled", "named-like-a-split")
+MOST_LISTED = 10
 
 
 @dataclass(frozen=True)
 class PreparedData:
+    """A dataset that is ready to train on, with the facts about it that the config's `auto` values need."""
+
     source: str  # an absolute path or a registered name
     classes: list[str]
     splits: dict[str, Records]  # always train and val; no box is empty
@@ -34,7 +37,7 @@ class PreparedData:
     most_objects: int  # in one image of any split
     densest_file: str
     typical_long_side: int  # the training images' median, in pixels
-    notes: list[str]
+    notes: list[str]  # what the user should be told before training
     options: DatasetOptions = DEFAULTS
     joined: tuple[str, ...] = ()  # the sources, if there are several
     on_training_images: frozenset[str] = frozenset()  # the splits in which only training images can be scored
@@ -46,10 +49,13 @@ class PreparedData:
         return "test" in self.splits and bool(self.splits["test"].trainable.any())
 
     def describe(self) -> str:
+        purposes = {"val": "validate"}
+        if self.has_test_split:
+            purposes["test"] = "test"
         counts = [f"{len(self.splits['train'])} images to train on"]
-        for split in ("val", "test") if self.has_test_split else ("val",):
+        for split, purpose in purposes.items():
             which = " of these" if split in self.on_training_images else ""
-            counts.append(f"{len(self.splits[split])}{which} to {'validate' if split == 'val' else 'test'}")
+            counts.append(f"{len(self.splits[split])}{which} to {purpose}")
         return f"{self.source}: {', '.join(counts)}"
 
     @property
@@ -74,37 +80,43 @@ def prepare_data(
     exit_if_reimported()
     with waiting("Reading labels", progress):
         dataset = read_dataset(source, DatasetOptions.of(keys))
-    survey = Survey(dataset, [])
     if verify_images:
         survey = survey_images(dataset, strict=verify_images is True, progress=progress, share=share)
-    problems, options = check_dataset(dataset, survey), survey.dataset.options
+    else:
+        survey = Survey(dataset, [])
+    options = survey.dataset.options  # the survey has settled `levels=auto`
+
+    problems = check_dataset(dataset, survey)
     errors = [problem for problem in problems if problem.severity == "error"]
-    skipped = IMAGE_ERRORS if options.skip_bad_images else ()
-    refuse(dataset.source, [error for error in errors if error.kind not in skipped])
+    if options.skip_bad_images:
+        errors = [error for error in errors if error.kind not in IMAGE_ERRORS]
+    refuse(dataset.source, errors)
 
     splitting = split_images(survey)
-    splits = splitting.splits
-    refuse(dataset.source, check_trainable(dataset.source, splits))
-    notes = [*problem_notes(problems), *([survey.note] if survey.note else []), *split_notes(splitting)]
-    train = splits["train"]
+    refuse(dataset.source, check_trainable(dataset.source, splitting.splits))  # bad images have been left out since
+    train = splitting.splits["train"]
     masked_share = train.has_mask[train.trainable].mean()
     has_masks = bool(masked_share >= MASKED_SHARE_FOR_A_MASK_HEAD)
+    most_objects, densest_file = max(densest(records) for records in splitting.splits.values())
+
+    notes = list(problem_notes(problems))
+    if survey.note:
+        notes.append(survey.note)
+    notes += split_notes(splitting)
     notes += _content_notes(train, has_masks)
-    most_objects, densest_file = max(map(densest, splits.values()))
-    long_side = round(float(np.median(train.sizes.max(1))))
     return PreparedData(
-        dataset.source,
-        dataset.classes,
-        splits,
-        has_masks,
-        most_objects,
-        densest_file,
-        long_side,
-        notes,
-        options,
-        dataset.joined,
-        frozenset(splitting.on_training_images),
-        tuple(split_notes(splitting)),
+        source=dataset.source,
+        classes=dataset.classes,
+        splits=splitting.splits,
+        has_masks=has_masks,
+        most_objects=most_objects,
+        densest_file=densest_file,
+        typical_long_side=round(float(np.median(train.sizes.max(axis=1)))),
+        notes=notes,
+        options=options,
+        joined=dataset.joined,
+        on_training_images=frozenset(splitting.on_training_images),
+        split_notes=tuple(split_notes(splitting)),
     )
 
 
@@ -122,34 +134,45 @@ def small_object_warning(records: Records, input_size: Callable[[int, int], tupl
 def object_sides(records: Records, input_size: Callable[[int, int], tuple[float, float]]) -> NDArray[np.float64]:
     """Return the square root of each trainable object's area, in the model's pixels."""
     records = records.with_objects(records.trainable)
-    sizes, which = np.unique(records.sizes, axis=0, return_inverse=True)
+    sizes, size_of_image = np.unique(records.sizes, axis=0, return_inverse=True)  # most datasets have few sizes
     resized = np.array([input_size(height, width) for height, width in sizes.tolist()]).reshape(-1, 2)
-    area_scales = (resized / sizes).prod(1)[which.ravel()][records.owners]
+    area_scale_by_size = (resized / sizes).prod(axis=1)
+    area_scales = area_scale_by_size[size_of_image.ravel()][records.owners]  # (objects,)
     boxes = records.boxes
-    return np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1) * area_scales)
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+    return np.sqrt(areas * area_scales)
 
 
 def split_notes(splitting: Splitting) -> list[str]:
+    """Return what the user should know about which images are scored."""
     return [*problem_notes(splitting.problems), *splitting.notes]
 
 
 def problem_notes(problems: list[Problem]) -> Iterator[str]:
+    """Yield one note for each kind of problem, with an example or a short list."""
     for kind, group in by_kind(problems).items():
-        if kind in LISTED_KINDS and len(group) > 1:
-            lines = [f"{heading(kind, len(group))}:", *map(str, group[:MOST_LISTED])]
+        title = heading(kind, len(group))
+        if kind in IMAGE_ERRORS:
+            title += ", skipped as dataloader.dataset.skip_bad_images asks"
+
+        if len(group) == 1:
+            yield f"{title}: {group[0]}"
+        elif kind not in LISTED_KINDS:
+            yield f"{title}, such as {group[0]}"
+        else:
+            lines = [f"{title}:", *map(str, group[:MOST_LISTED])]
             if len(group) > MOST_LISTED:
                 lines.append(f"and {len(group) - MOST_LISTED:,} more, which `memdet check --all` lists")
             yield "\n  ".join(lines)
-            continue
-        skipped = ", skipped as dataloader.dataset.skip_bad_images asks" if kind in IMAGE_ERRORS else ""
-        yield f"{heading(kind, len(group))}{skipped}{', such as' if len(group) > 1 else ':'} {group[0]}"
 
 
 def _content_notes(train: Records, has_masks: bool) -> Iterator[str]:
     objects = train.with_objects(train.trainable)
-    if background := int((objects.object_counts == 0).sum()):
+    background = int((objects.object_counts == 0).sum())
+    if background:
         yield f"{background:,} of {len(train):,} training images have no object, and are kept as background."
-    masked, total = int(objects.has_mask.sum()), len(objects.has_mask)
+    masked = int(objects.has_mask.sum())
+    total = len(objects.has_mask)
     if not masked:
         yield "The labels are boxes, with no masks."
     elif not has_masks:

@@ -1,4 +1,7 @@
-"""What reading and checking a dataset can find, and how it is worded."""
+"""The problems that reading and checking a dataset can find, and how they are worded.
+
+docs/problems.md explains each kind to the user, and a test holds that page to KINDS.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,8 +12,9 @@ from memdet.errors import DataError
 
 Severity = Literal["error", "warning", "repaired"]
 LISTED_IN_AN_ERROR = 100
+PROBLEMS_PAGE = "docs/problems.md"
 
-# An error stops training. A warning deserves a look. A repair is made in memory.
+# Each kind's severity and title. An error stops training, a warning deserves a look, and a repair is made in memory.
 KINDS: dict[str, tuple[Severity, str]] = {
     "unreadable-labels": ("error", "label files that cannot be read"),
     "bad-label": ("error", "labels that cannot be read"),
@@ -85,7 +89,9 @@ def in_archives(message: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    kind: str
+    """One finding about one file. Its message follows the file's name, so it begins in lower case."""
+
+    kind: str  # a key of KINDS
     file: str
     message: str
     place: str = ""  # within the file: "line 3", or "annotations[17]"
@@ -96,10 +102,15 @@ class Problem:
 
     @property
     def line(self) -> int | None:
-        return int(self.place.removeprefix("line ")) if self.place.startswith("line ") else None
+        if not self.place.startswith("line "):
+            return None
+        return int(self.place.removeprefix("line "))
 
     def __str__(self) -> str:
-        return in_archives(f"{self.file}{', ' if self.place else ''}{self.place}: {self.message}")
+        where = self.file
+        if self.place:
+            where += f", {self.place}"
+        return in_archives(f"{where}: {self.message}")
 
 
 class LabelError(Exception):
@@ -107,11 +118,12 @@ class LabelError(Exception):
 
     def __init__(self, message: str, kind: str = "bad-label", place: str = "") -> None:
         super().__init__(message)
-        self.kind, self.place = kind, place
+        self.kind = kind
+        self.place = place
 
 
 def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
-    """Group problems, errors first."""
+    """Group problems by their kind, in the order of KINDS, which has the errors first."""
     groups = defaultdict(list)
     for problem in problems:
         groups[problem.kind].append(problem)
@@ -119,7 +131,7 @@ def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
 
 
 def heading(kind: str, count: int) -> str:
-    title = KINDS[kind][1]
+    _, title = KINDS[kind]
     return f"{title[0].upper()}{title[1:]} ({count:,})"
 
 

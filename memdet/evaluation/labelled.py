@@ -8,7 +8,8 @@ from typing import Any
 from memdet.data.annotations.records import Dataset, Records
 from memdet.data.checks.scan import Survey, survey_images
 from memdet.data.datasets.catalog import Sources, load_dataset
-from memdet.data.datasets.class_map import only_split, with_new_names
+from memdet.data.datasets.class_map import with_new_names
+from memdet.data.datasets.joining import only_split
 from memdet.data.prepare import prepare_data, problem_notes, split_notes
 from memdet.data.splits.leaks import find_leaks, shared_videos
 from memdet.data.splits.splitting import split_images, without_seen_images

@@ -15,19 +15,24 @@ USUAL_INPUT_SIZES = 640, 1024  # vitdet_s and vitdet_b
 
 def summarise(dataset: Dataset, problems: list[Problem]) -> dict[str, Any]:
     """Count the labels as read: objects that training leaves out are included."""
-    splits = dataset.splits.values()
-    sized = [records.select(np.flatnonzero(records.sizes.max(1) > 1)) for records in splits]  # 1x1 stands for unknown
-    sizes = np.concatenate([np.empty((0, 2)), *(records.sizes for records in sized)])
-    boxes = np.concatenate([np.empty((0, 4)), *(records.boxes[records.trainable] for records in sized)])
-    most_objects, densest_file = max(map(densest, splits), default=(0, None))
+    sizes = [np.empty((0, 2))]
+    boxes = [np.empty((0, 4))]
+    for records in dataset.splits.values():
+        has_known_size = records.sizes.max(axis=1) > 1  # 1x1 stands for unknown
+        sized = records.select(np.flatnonzero(has_known_size))
+        sizes.append(sized.sizes)
+        boxes.append(sized.boxes[sized.trainable])
+    heights, widths = np.concatenate(sizes).T
+    x0, y0, x1, y1 = np.concatenate(boxes).T
+    most_objects, densest_file = max(map(densest, dataset.splits.values()), default=(0, None))
     return {
         "source": dataset.source,
         "format": dataset.format,
         "classes": dataset.classes,
         "splits": {name: _count(records, dataset.classes) for name, records in dataset.splits.items()},
-        "image_width": _spread(sizes[:, 1]),
-        "image_height": _spread(sizes[:, 0]),
-        "object_size": _spread(np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))),
+        "image_width": _spread(widths),
+        "image_height": _spread(heights),
+        "object_size": _spread(np.sqrt((x1 - x0) * (y1 - y0))),
         "densest": {"file": densest_file, "objects": most_objects},
         "problems": [describe(problem) for group in by_kind(problems).values() for problem in group],
     }
@@ -36,17 +41,26 @@ def summarise(dataset: Dataset, problems: list[Problem]) -> dict[str, Any]:
 def tile_choices(dataset: Dataset) -> list[dict[str, Any]]:
     """Say what `train.tile_size=auto` stands for at the usual input sizes."""
     records = dataset.splits.get("train")
-    choices = {side: choose_tile_size(records, (side, side)) for side in USUAL_INPUT_SIZES} if records else {}
-    return [{"image_size": side, "tile_size": size, "reason": reason} for side, (size, reason) in choices.items()]
+    if not records:
+        return []
+    choices = []
+    for side in USUAL_INPUT_SIZES:
+        tile_size, reason = choose_tile_size(records, (side, side))
+        choices.append({"image_size": side, "tile_size": tile_size, "reason": reason})
+    return choices
 
 
 def describe(problem: Problem) -> dict[str, Any]:
+    """Return a problem as `memdet check --json` prints it."""
+    message = problem.message
+    if problem.place:
+        message = f"{problem.place}: {message}"
     return {
         "kind": problem.kind,
         "severity": problem.severity,
         "file": problem.file,
         "line": problem.line,
-        "message": f"{problem.place}: {problem.message}" if problem.place else problem.message,
+        "message": message,
     }
 
 

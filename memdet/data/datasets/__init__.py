@@ -1,1 +1,1 @@
-"""Datasets by path or by name, and the choice of their classes."""
+"""Datasets by path or by name, the choice of their classes, and joining them."""

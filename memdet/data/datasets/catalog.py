@@ -1,4 +1,4 @@
-"""Datasets by path or by name."""
+"""Finding and reading a dataset by its path, or by a name that the user has registered."""
 
 import difflib
 import gc
@@ -11,14 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from memdet.data.annotations.records import SPLITS, Dataset
-from memdet.data.datasets.class_map import (
-    choose_classes,
-    join,
-    joining_problems,
-    only_split,
-    with_shared_keys,
-    with_splits_of,
-)
+from memdet.data.datasets.class_map import choose_classes
+from memdet.data.datasets.joining import join, only_split, with_shared_keys, with_splits_of
 from memdet.data.formats import detectron, read_path
 from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.split_names import SPLIT_WORDS
@@ -40,7 +34,8 @@ FOLDER_VARIABLES = ("MEMDET_DATASETS", "DETECTRON2_DATASETS")
 class Registration:
     """What a name stands for: the arguments of `register_dataset`."""
 
-    source: "str | RecordsFunction | Mapping[str, Mapping[str, Registration]]"  # the last by split, and then by name
+    # A path, a function, or for splits that lie apart, each split's datasets by their names.
+    source: "str | RecordsFunction | Mapping[str, Mapping[str, Registration]]"
     classes: Sequence[str] | None = None
     images: str | None = None
     options: DatasetOptions = DEFAULTS
@@ -69,8 +64,9 @@ def register_dataset(
     """
     if not isinstance(name, str) or not name:
         raise DataError(f"A dataset's name is text, not {name!r}.")
-    if val_data := options.get("val_data"):
-        options["val_data"] = [each if each in _registered else _absolute(each) for each in _listed(val_data)]
+    if options.get("val_data"):  # paths are made absolute now, since the working folder may change
+        val_sources = _listed(options["val_data"])
+        options["val_data"] = [each if each in _registered else _absolute(each) for each in val_sources]
     if isinstance(path_or_function, Mapping):
         _registered[name] = _registration_by_split(name, path_or_function, classes, images, options)
     else:
@@ -88,7 +84,7 @@ def _registration(name: str, source: Any, classes: Any, images: Any, options: Ma
     if images and not isinstance(images, str | os.PathLike):
         raise DataError(f"Dataset '{name}': images is a folder, not {shown(images)}.")
     folder = _absolute(images) if images else None
-    return Registration(_absolute(source), None, folder, DatasetOptions.of({**options, "classes": classes}))
+    return Registration(_absolute(source), images=folder, options=DatasetOptions.of({**options, "classes": classes}))
 
 
 def _registration_by_split(
@@ -97,20 +93,27 @@ def _registration_by_split(
     given = {split: part for split, part in _with_split_names(name, sources).items() if part is not None}
     if not given:
         raise DataError(f"Dataset '{name}' names no split. Its dict has the keys 'train', 'val' and 'test'.")
-    folders = _with_split_names(name, images) if isinstance(images, Mapping) else dict.fromkeys(given, images)
+    if isinstance(images, Mapping):
+        folders = _with_split_names(name, images)
+    else:
+        folders = dict.fromkeys(given, images)
+
     parts: dict[str, dict[str, Registration]] = {split: {} for split in given}
+    has_functions = False
     for split, part in given.items():
         for source in _listed(part):
             if callable(source):
+                has_functions = True
                 parts[split][f"{name} ({split})"] = _registration(name, source, classes, None, {})
             elif isinstance(source, str) and source in _registered:
                 parts[split][source] = _registered[source]
             else:
                 entry = _registration(name, source, None, folders.get(split), {})
                 parts[split][str(entry.source)] = entry
-    # For paths, `classes` chooses among those of all splits together, since one split may lack some.
-    has_functions = any(callable(source) for part in given.values() for source in _listed(part))
-    return Registration(parts, options=DatasetOptions.of({**options, "classes": None if has_functions else classes}))
+    # A function has used `classes` to name its ids. For paths, it chooses among the classes of all splits together,
+    # since one split may lack some.
+    choice = None if has_functions else classes
+    return Registration(parts, options=DatasetOptions.of({**options, "classes": choice}))
 
 
 def registrations() -> dict[str, Registration]:
@@ -137,40 +140,44 @@ def load_dataset(path_or_name: Sources, **options: Any) -> Dataset:
 
 def read_dataset(path_or_name: Sources, options: DatasetOptions = DEFAULTS) -> Dataset:
     """Read what can be read, and leave the rest in `problems`."""
-    entries = dict(map(_resolve, _listed(path_or_name)))
+    entries = _resolve_all(path_or_name)
     options = with_shared_keys(options, {source: entry.options for source, entry in entries.items()})
-    datasets = _read_each(entries, options, is_joined=len(entries) > 1 or bool(options.val_data))
-    dataset = join(datasets, options)
-    dataset = replace(dataset, problems=[*dataset.problems, *joining_problems(datasets, options)])
+    is_joined = len(entries) > 1 or bool(options.val_data)
+    dataset = join(_read_each(entries, options, is_joined), options)
     if options.val_data:
-        val_entries = dict(map(_resolve, _listed(options.val_data)))
+        val_entries = _resolve_all(options.val_data)
         dataset = with_splits_of(dataset, _read_split("val", val_entries, options))
-        found = list(val_entries)  # as a run finds them again, from any folder
-        dataset = replace(dataset, options=replace(dataset.options, val_data=found if len(found) > 1 else found[0]))
+        # The run stores the sources as they were resolved, so that it finds them again from any folder.
+        val_sources = list(val_entries)
+        val_data = val_sources if len(val_sources) > 1 else val_sources[0]
+        dataset = replace(dataset, options=replace(dataset.options, val_data=val_data))
     return choose_classes(dataset, options.classes)
 
 
 def _read_each(entries: Mapping[str, Registration], options: DatasetOptions, is_joined: bool) -> list[Dataset]:
-    return [
-        choose_classes(_read(source, entry, options, is_joined), entry.options.classes)
-        for source, entry in entries.items()
-    ]
+    """Read each dataset, with the choice of classes that it was registered with."""
+    datasets = []
+    for source, entry in entries.items():
+        dataset = _read(source, entry, options, is_joined)
+        datasets.append(choose_classes(dataset, entry.options.classes))
+    return datasets
 
 
 def _read_split(split: str, entries: Mapping[str, Registration], options: DatasetOptions) -> Dataset:
+    """Read the datasets that were given for one split, and join them."""
     datasets = [only_split(dataset, split) for dataset in _read_each(entries, options, is_joined=True)]
-    dataset = join(datasets, options)
-    return replace(dataset, problems=[*dataset.problems, *joining_problems(datasets, options)])
+    return join(datasets, options)
 
 
 def _read(source: str, entry: Registration, options: DatasetOptions, is_joined: bool) -> Dataset:
-    options = options.over(replace(entry.options, classes=None))
+    options = options.over(replace(entry.options, classes=None))  # the caller applies the registered classes
     if isinstance(entry.source, Mapping):
         parts = [_read_split(split, entry.source[split], options) for split in SPLITS if split in entry.source]
         return replace(reduce(with_splits_of, parts), source=source, options=options, joined=())
     with _gc_paused():
         if callable(entry.source):
-            format, collector = "records", Collector(detectron.PLACE_FORMAT, options)
+            format = "records"
+            collector = Collector(detectron.PLACE_FORMAT, options)
             detectron.read(_by_split(source, entry.source()), entry.classes, source, collector)
         elif os.path.exists(entry.source):
             format, collector = read_path(entry.source, options, entry.images, is_joined)
@@ -182,8 +189,14 @@ def _read(source: str, entry: Registration, options: DatasetOptions, is_joined: 
 
 
 def _listed(sources: Any) -> list[Any]:
-    is_list = isinstance(sources, Sequence) and not isinstance(sources, str | bytes) and len(sources) > 0
-    return list(sources) if is_list else [sources]
+    """Return one source or several as a list. An empty list counts as one source, which is then refused."""
+    if isinstance(sources, Sequence) and not isinstance(sources, str | bytes) and len(sources) > 0:
+        return list(sources)
+    return [sources]
+
+
+def _resolve_all(sources: Sources) -> dict[str, Registration]:
+    return dict(_resolve(source) for source in _listed(sources))
 
 
 def _resolve(path_or_name: PathLike) -> tuple[str, Registration]:
@@ -197,33 +210,44 @@ def _resolve(path_or_name: PathLike) -> tuple[str, Registration]:
         from memdet.data.datasets.demo import demo_dataset
 
         return name, Registration(_absolute(demo_dataset()))
-    # cmd.exe turns "C:\my data\" into C:\my data" with the quote.
-    for path in (name, name.strip('"').replace("\\", "/"), *(str(folder / name) for folder in _dataset_folders())):
-        if os.path.exists(_absolute(path)):
-            return _absolute(path), Registration(_absolute(path))
+
+    unquoted = name.strip('"').replace("\\", "/")  # cmd.exe turns "C:\my data\" into C:\my data" with the quote
+    in_dataset_folders = [folder / name for folder in _dataset_folders()]
+    for candidate in (name, unquoted, *in_dataset_folders):
+        path = _absolute(candidate)
+        if os.path.exists(path):
+            return path, Registration(path)
     for lookup in _lookups:
-        if entry := lookup(name):
+        entry = lookup(name)
+        if entry:
             return name, entry
     raise DataError(_describe_unknown(name))
 
 
 def _dataset_folders() -> list[Path]:
-    return [Path(folder) for folder in (*map(os.environ.get, FOLDER_VARIABLES), "datasets") if folder]
+    """Return the folders whose subfolders are known by their names."""
+    folders = [os.environ.get(variable) for variable in FOLDER_VARIABLES]
+    return [Path(folder) for folder in (*folders, "datasets") if folder]
 
 
 def _describe_unknown(name: str) -> str:
+    folders = _dataset_folders()
     known = ["demo", *_registered]
-    for folder in filter(os.path.isdir, _dataset_folders()):
+    for folder in filter(os.path.isdir, folders):
         known += [child.name for child in folder.iterdir() if child.is_dir() and not child.name.startswith(("_", "."))]
     close = difflib.get_close_matches(name, known, n=1)
+    if close:
+        hint = f"Did you mean '{close[0]}'?"
+    else:
+        hint = f"Known names: {', '.join(sorted(set(known)))}."
     return (
         f"'{name}' is not a file or folder, a registered dataset, or a folder in "
-        f"{' or '.join(map(str, _dataset_folders()))}. "
-        + (f"Did you mean '{close[0]}'?" if close else f"Known names: {', '.join(sorted(set(known)))}.")
+        f"{' or '.join(map(str, folders))}. {hint}"
     )
 
 
 def _by_split(name: str, result: Any) -> dict[str, Iterable[Any]]:
+    """Check what a registered function returned. A plain list of records is the training split."""
     splits = result if isinstance(result, Mapping) else {"train": result}
     if not all(key in SPLIT_WORDS and isinstance(records, Iterable) for key, records in splits.items()):
         raise DataError(
@@ -235,8 +259,9 @@ def _by_split(name: str, result: Any) -> dict[str, Iterable[Any]]:
 
 def _with_split_names(name: str, by_word: Mapping[str, Any]) -> dict[str, Any]:
     """Turn keys such as `valid` into the splits' own names."""
-    if unknown := [word for word in by_word if word not in SPLIT_WORDS]:
-        raise DataError(f"Dataset '{name}': {shown(unknown[0])} is no split. They are 'train', 'val' and 'test'.")
+    for word in by_word:
+        if word not in SPLIT_WORDS:
+            raise DataError(f"Dataset '{name}': {shown(word)} is no split. They are 'train', 'val' and 'test'.")
     named = {SPLIT_WORDS[word]: value for word, value in by_word.items()}
     if len(named) < len(by_word):
         raise DataError(f"Dataset '{name}' names one split twice: {', '.join(by_word)}.")

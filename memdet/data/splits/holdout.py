@@ -16,13 +16,17 @@ from memdet.data.splits.lookalikes import Looks, Pairs, group_look_alikes, joine
 
 SEED = b"memdet hold-out 1"  # changing it changes every user's validation set
 # A video's share is held out in this many blocks, or in fewer if they would be short: a block's ends resemble training.
-BLOCKS_HELD, SHORT_BLOCK = 3, 50
+BLOCKS_HELD = 3
+SHORT_BLOCK_FRAMES = 50
 
 Mask = NDArray[np.bool_]
+Group = list[int]  # images that stay on one side
 
 
 @dataclass(frozen=True)
 class HoldOut:
+    """Which images validate, and how many videos and copies had to be kept together for that."""
+
     is_held: Mask  # (images,)
     whole_videos: int = 0  # those whose frames stay on one side
     cut_videos: int = 0  # those that are divided in blocks of frames
@@ -38,11 +42,15 @@ def hold_out(records: Records, fraction: float, looks: Looks) -> HoldOut | None:
     paths = records.file_names
     videos = find_videos(paths, looks)
     namesakes = _namesakes(paths)
+    # Both give each image the number of its group of copies, (images,).
     look_alikes = joined(group_look_alikes(looks), namesakes)
     identical = joined(looks.pixel_ids, namesakes)
-    must_be_cut = [True] if len(videos) == 1 else _have_own_classes(records, videos)
+    if len(videos) == 1:
+        must_be_cut = [True]
+    else:
+        must_be_cut = _have_own_classes(records, videos)
 
-    # In slow footage each frame looks like the next, and all become one group. Then less is kept together.
+    # In slow footage each frame looks like the next, and all become one group. So each attempt keeps less together.
     attempts = [(look_alikes, must_be_cut), (identical, must_be_cut), (identical, [True] * len(videos))]
     for copies, is_cut in attempts:
         groups = joined(copies, _frames_together(videos, is_cut, copies, fraction))
@@ -53,7 +61,8 @@ def hold_out(records: Records, fraction: float, looks: Looks) -> HoldOut | None:
         is_too_few = is_held.mean() < fraction / 2
         if is_too_few and can_cut_finer:
             continue
-        return HoldOut(is_held, is_cut.count(False), is_cut.count(True), len(paths) - len(np.unique(copies)))
+        copy_count = len(paths) - len(np.unique(copies))
+        return HoldOut(is_held, whole_videos=is_cut.count(False), cut_videos=is_cut.count(True), copies=copy_count)
     return None
 
 
@@ -63,59 +72,91 @@ def hold_out_by_name(records: Records, fraction: float) -> HoldOut | None:
     for index, path in enumerate(records.file_names):
         groups[_place_in_order(path)].append(index)
     is_held = _take(records, fraction, [groups[key] for key in sorted(groups)], keep_to_share=False)
-    return None if is_held is None else HoldOut(is_held)
+    if is_held is None:
+        return None
+    return HoldOut(is_held)
+
+
+class _Selection:
+    """The images that are held out so far. It never gives up a class's last training image."""
+
+    def __init__(self, records: Records) -> None:
+        trainable = records.with_objects(records.trainable)
+        self.is_held = np.zeros(len(records), bool)
+        self.has_objects = trainable.object_counts > 0  # (images,)
+        self._class_ids = trainable.class_ids  # (objects,)
+        self._starts = starts_of(trainable.object_counts)
+        self._left_to_train = np.bincount(self._class_ids)  # (classes,) objects
+
+    def take_if_spare(self, group: Group) -> bool:
+        """Hold a group out if training can spare it, and return whether it can."""
+        class_ids = np.concatenate([self._class_ids[self._starts[image] : self._starts[image + 1]] for image in group])
+        classes, counts = np.unique(class_ids, return_counts=True)
+        if (self._left_to_train[classes] <= counts).any():
+            return False
+        self._left_to_train[classes] -= counts
+        self.is_held[group] = True
+        return True
+
+    def take_images(self, wanted: int, groups: list[Group], keep_to_share: bool) -> None:
+        """Take groups in their order until `wanted` images are held."""
+        for group in groups:
+            if wanted <= 0:
+                return
+            if keep_to_share and len(group) > 2 * wanted:  # it would overshoot by more than is still missing
+                continue
+            if self.take_if_spare(group):
+                wanted -= len(group)
+
+    def take_smallest(self, groups: list[Group]) -> bool:
+        """Take the smallest group that can be spared, and return whether there is one."""
+        return any(self.take_if_spare(group) for group in sorted(groups, key=len))
 
 
 def _take(
-    records: Records, fraction: float, groups: list[list[int]], keep_to_share: bool, may_top_up: bool = False
+    records: Records, fraction: float, groups: list[Group], keep_to_share: bool, may_top_up: bool = False
 ) -> Mask | None:
-    """Take groups in their order, but never a class's last training image.
+    """Take groups in their order until `fraction` of the images are held. Return None if none can be spared.
 
-    With `keep_to_share`, pass over a group that would overshoot the share by more than is still missing.
-    With `may_top_up`, take one of those after all if under half of the share is reached.
+    With `keep_to_share`, a group that would overshoot the share by too much is passed over. With `may_top_up`, one of
+    those is taken after all if under half of the share is reached.
     """
-    usable = records.with_objects(records.trainable)
-    class_ids, counts = usable.class_ids, usable.object_counts
-    starts, remaining = starts_of(counts), np.bincount(class_ids)
-    is_held = np.zeros(len(records), bool)
+    selection = _Selection(records)
+    labelled, background = [], []
+    for group in groups:
+        if selection.has_objects[group].any():
+            labelled.append(group)
+        else:
+            background.append(group)
 
-    def take_if_spare(group: list[int]) -> bool:
-        taken = np.concatenate([class_ids[starts[at] : starts[at + 1]] for at in group])
-        classes, class_counts = np.unique(taken, return_counts=True)
-        is_spare = bool((remaining[classes] > class_counts).all())
-        if is_spare:
-            remaining[classes] -= class_counts
-            is_held[group] = True
-        return is_spare
+    # Images without objects are shared out in the same proportion as the others.
+    labelled_wanted = max(round(fraction * sum(map(len, labelled))), 1)
+    background_wanted = round(fraction * sum(map(len, background)))
+    selection.take_images(labelled_wanted, labelled, keep_to_share)
+    selection.take_images(background_wanted, background, keep_to_share)
 
-    labelled = [group for group in groups if any(counts[at] for at in group)]
-    background = [group for group in groups if not any(counts[at] for at in group)]
-    for kind, least in ((labelled, 1), (background, 0)):  # background images are shared out in the same proportion
-        wanted = max(round(fraction * sum(map(len, kind))), least)
-        for group in kind:
-            if wanted <= 0:
-                break
-            overshoots = keep_to_share and len(group) > 2 * wanted
-            if not overshoots and take_if_spare(group):
-                wanted -= len(group)
-    if not counts[is_held].any():  # every group overshoots, as each of two videos does
-        return is_held if any(map(take_if_spare, sorted(labelled, key=len))) else None
-    # A few photos beside a few long videos are too little to judge by, so the shortest video joins them.
-    if may_top_up and is_held[counts > 0].mean() < fraction / 2:
-        left = [group for group in labelled if not is_held[group[0]] and len(group) <= len(records) / 2]
-        for group in sorted(left, key=len):
-            if take_if_spare(group):
-                break
-    return is_held
+    held_share = selection.is_held[selection.has_objects].mean()
+    if held_share == 0:  # every group overshoots, as each of two videos does
+        if not selection.take_smallest(labelled):
+            return None
+    elif may_top_up and held_share < fraction / 2:
+        # A few photos beside a few long videos are too little to judge by, so the shortest video joins them.
+        not_held = [group for group in labelled if not selection.is_held[group[0]]]
+        selection.take_smallest([group for group in not_held if len(group) <= len(records) / 2])
+    return selection.is_held
 
 
-def _in_order(paths: Sequence[str], groups: Indices) -> list[list[int]]:
+def _in_order(paths: Sequence[str], group_numbers: Indices) -> list[Group]:
     """Return the images of each group, with the groups in the order in which to take them."""
-    members = defaultdict(list)
-    for index, group in enumerate(groups.tolist()):
-        members[group].append(index)
-    # By one name, and not by the least of all its names' hashes, with which the largest groups would come first.
-    return sorted(members.values(), key=lambda images: _place_in_order(min(paths[at] for at in images)))
+    groups = defaultdict(list)
+    for image, number in enumerate(group_numbers.tolist()):
+        groups[number].append(image)
+
+    def place(group: Group) -> tuple[bytes, str]:
+        # By one name, and not by the least of all its names' hashes, with which the largest groups would come first.
+        return _place_in_order(min(paths[image] for image in group))
+
+    return sorted(groups.values(), key=place)
 
 
 def _place_in_order(path: str) -> tuple[bytes, str]:
@@ -125,45 +166,55 @@ def _place_in_order(path: str) -> tuple[bytes, str]:
 
 def _namesakes(paths: Sequence[str]) -> Pairs:
     """Pair Roboflow's copies of a photo wherever they lie, and the files of a folder that differ only in suffix."""
-    firsts: dict[tuple[str, str], int] = {}
+    first_images: dict[tuple[str, str], int] = {}
     pairs = []
-    for index, path in enumerate(paths):
-        folder = "" if ROBOFLOW_COPY.search(stem_of(path)) else os.path.dirname(path)
-        pairs.append((firsts.setdefault((folder, photo_name(path)), index), index))
+    for image, path in enumerate(paths):
+        is_roboflow_copy = ROBOFLOW_COPY.search(stem_of(path))
+        folder = "" if is_roboflow_copy else os.path.dirname(path)
+        first_image = first_images.setdefault((folder, photo_name(path)), image)
+        pairs.append((first_image, image))
     return np.array(pairs)
 
 
 def _have_own_classes(records: Records, videos: list[Indices]) -> list[bool]:
     """Say which videos mostly show classes that nothing else does, as when each product was filmed by itself.
 
-    Held out whole, those classes would not be learned, and otherwise they would not be scored.
+    Held out whole, such a video would leave its classes unlearned. Trained on whole, it would leave them unscored.
     """
-    usable = records.with_objects(records.trainable)
-    video_of = np.full(len(records), len(videos))  # the last number stands for all other images
+    trainable = records.with_objects(records.trainable)
+    source_count = len(videos) + 1  # the last source stands for all images that are in no video
+    source_of_image = np.full(len(records), len(videos))
     for number, frames in enumerate(videos):
-        video_of[frames] = number
-    sources, class_ids = video_of[usable.owners], usable.class_ids  # (objects,)
-    shown = np.unique(np.column_stack([class_ids, sources]), axis=0)
-    has_one_source = np.bincount(shown[:, 0]) == 1  # (classes,)
-    own = np.bincount(sources, has_one_source[class_ids], minlength=len(videos) + 1)
-    total = np.bincount(sources, minlength=len(videos) + 1)
-    return (2 * own > total)[:-1].tolist()
+        source_of_image[frames] = number
+    sources = source_of_image[trainable.owners]  # (objects,)
+    class_ids = trainable.class_ids  # (objects,)
+
+    class_source_pairs = np.unique(np.column_stack([class_ids, sources]), axis=0)
+    has_one_source = np.bincount(class_source_pairs[:, 0]) == 1  # (classes,)
+    objects_of_own_classes = np.bincount(sources, weights=has_one_source[class_ids], minlength=source_count)
+    all_objects = np.bincount(sources, minlength=source_count)
+    is_mostly_own = 2 * objects_of_own_classes > all_objects  # (sources,)
+    return is_mostly_own[:-1].tolist()
 
 
 def _frames_together(videos: list[Indices], is_cut: list[bool], copies: Indices, fraction: float) -> Pairs:
+    """Pair the frames that must stay on one side: those of a whole video, or of each block of a video that is cut."""
     pairs: list[tuple[int, int]] = []
     for frames, cut in zip(videos, is_cut, strict=True):
-        for piece in _blocks(frames, copies, fraction) if cut else [frames]:
+        pieces = _blocks(frames, copies, fraction) if cut else [frames]
+        for piece in pieces:
             pairs += [(piece[0], frame) for frame in piece[1:]]
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 def _blocks(frames: Indices, copies: Indices, fraction: float) -> Iterator[Indices]:
-    """Yield runs of frames. Of copies only the first is in one, so that they do not tie two runs together."""
-    wanted = max(fraction * len(frames), 1)
-    blocks_held = min(max(int(wanted // SHORT_BLOCK), 1), BLOCKS_HELD)
-    count = max(round(len(frames) / wanted * blocks_held), 2)
+    """Yield runs of frames. Only the first of some copies is in a run, so that copies do not tie two runs together."""
+    frames_wanted = max(fraction * len(frames), 1)
+    blocks_held = min(max(int(frames_wanted // SHORT_BLOCK_FRAMES), 1), BLOCKS_HELD)
+    block_count = max(round(len(frames) / frames_wanted * blocks_held), 2)
+
+    _, first_places = np.unique(copies[frames], return_index=True)
     is_first = np.zeros(len(frames), bool)
-    is_first[np.unique(copies[frames], return_index=True)[1]] = True
-    for places in np.array_split(np.arange(len(frames)), count):
+    is_first[first_places] = True
+    for places in np.array_split(np.arange(len(frames)), block_count):
         yield frames[places[is_first[places]]]

@@ -22,16 +22,17 @@ Pairs = NDArray[np.int64]  # (pairs, 2) indices of images
 Floats = NDArray[np.float32]
 
 DIMENSIONS = 8  # of the search by pixels. With many more, a k-d tree would visit every image.
-CANDIDATES_BY_PIXELS, CANDIDATES_BY_BOXES = 5, 3
+CANDIDATES_BY_PIXELS = 5
+CANDIDATES_BY_BOXES = 3
 SEARCHES = 3
 ROWS_AT_ONCE = 2048
 # What a copy may differ by. `benchmarks/data.py copies` tries these on copies and on different photos.
 CONTRAST_SHARE = 0.25  # over the whole thumbnail, of its standard deviation
 EDGE_SHARE = 0.25  # in one cell, of the range of the greys around it, since resizing moves edges a little
 LEAST_NOISE, MOST_NOISE = 4, 12  # in one cell, in greys: the fewer pixels a cell averages, the more noise is left
-BOXES_KEPT = 8
-UNSEEN_SIDE = 3 / GREY_SIDE  # a smaller object may leave no trace in a thumbnail
-UNSEEN = Thumbnail(bytes(GREY_SIDE**2), bytes(2 * COLOUR_SIDE**2), 1, b"")
+BOXES_KEPT = 8  # of each image, the smallest
+TINY_SIDE = 3 / GREY_SIDE  # as a share of the image. A smaller object may leave no trace in a thumbnail.
+NOT_DECODED = Thumbnail(grey=bytes(GREY_SIDE**2), colour=bytes(2 * COLOUR_SIDE**2), short_side=1, digest=b"")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +50,21 @@ class Looks:
     def of(cls, parts: Sequence[Records], thumbnails: Mapping[str, Thumbnail]) -> "Looks":
         """Number the images of all `parts` end to end."""
         paths = [path for records in parts for path in records.file_names]
-        own = [thumbnails.get(path, UNSEEN) for path in paths]
-        ids: dict[bytes | str, int] = {}
-        pixel_ids = [ids.setdefault(each.digest or path, len(ids)) for each, path in zip(own, paths, strict=True)]
+        in_order = [thumbnails.get(path, NOT_DECODED) for path in paths]
+        id_by_content: dict[bytes | str, int] = {}
+        pixel_ids = []
+        for thumbnail, path in zip(in_order, paths, strict=True):
+            content = thumbnail.digest or path
+            pixel_ids.append(id_by_content.setdefault(content, len(id_by_content)))
+        grey = np.frombuffer(b"".join(each.grey for each in in_order), np.uint8)
+        colour = np.frombuffer(b"".join(each.colour for each in in_order), np.uint8)
         return cls(
-            grey=np.frombuffer(b"".join(each.grey for each in own), np.uint8).reshape(-1, GREY_SIDE, GREY_SIDE),
-            colour=np.frombuffer(b"".join(each.colour for each in own), np.uint8).reshape(-1, 2 * COLOUR_SIDE**2),
-            short_sides=np.array([each.short_side for each in own]),
+            grey=grey.reshape(-1, GREY_SIDE, GREY_SIDE),
+            colour=colour.reshape(-1, 2 * COLOUR_SIDE**2),
+            short_sides=np.array([each.short_side for each in in_order]),
             boxes=np.concatenate([_smallest_boxes(records) for records in parts]),
             pixel_ids=np.array(pixel_ids),
-            is_seen=np.array([each is not UNSEEN for each in own]),
+            is_seen=np.array([each is not NOT_DECODED for each in in_order]),
         )
 
     def __len__(self) -> int:
@@ -82,7 +88,8 @@ class Looks:
 
 def find_look_alikes(looks: Looks, images: Indices, among: Indices) -> Pairs:
     """Pair each of `images` with a few of those in `among` that look like it, if there are any."""
-    images, among = images[looks.is_seen[images]], among[looks.is_seen[among]]
+    images = images[looks.is_seen[images]]
+    among = among[looks.is_seen[among]]
     if not len(images) or not len(among):
         return np.empty((0, 2), np.int64)
     by_pixels = _nearest(looks.pixel_points, images, among, CANDIDATES_BY_PIXELS)
@@ -90,8 +97,10 @@ def find_look_alikes(looks: Looks, images: Indices, among: Indices) -> Pairs:
     pairs = np.concatenate([by_pixels, by_boxes])
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     for test in (_are_near, _have_like_cells, _have_like_boxes):  # the cheapest first
-        if len(pairs):
-            pairs = pairs[np.concatenate([test(looks, *pairs[chunk].T) for chunk in chunks(len(pairs))])]
+        if not len(pairs):
+            break
+        passes = [test(looks, pairs[chunk, 0], pairs[chunk, 1]) for chunk in chunks(len(pairs))]
+        pairs = pairs[np.concatenate(passes)]
     return np.unique(pairs, axis=0)
 
 
@@ -100,7 +109,7 @@ def group_look_alikes(looks: Looks) -> Indices:
     groups = looks.pixel_ids
     # An image with more copies than candidates may end in several groups, so one image of each is searched again.
     for _ in range(SEARCHES):
-        firsts = np.unique(groups, return_index=True)[1]
+        _, firsts = np.unique(groups, return_index=True)
         pairs = find_look_alikes(looks, firsts, firsts)
         if not len(pairs):
             break
@@ -111,8 +120,10 @@ def group_look_alikes(looks: Looks) -> Indices:
 def joined(groups: Indices, pairs: Pairs) -> Indices:
     """Return each image's group, once the groups of the two images of each pair are one."""
     count = int(groups.max()) + 1
-    links = coo_array((np.ones(len(pairs), bool), tuple(groups[pairs].T)), shape=(count, count))
-    return connected_components(links, directed=False)[1][groups].astype(np.int64)
+    first_groups, second_groups = groups[pairs].T
+    links = coo_array((np.ones(len(pairs), bool), (first_groups, second_groups)), shape=(count, count))
+    _, merged_groups = connected_components(links, directed=False)
+    return merged_groups[groups].astype(np.int64)
 
 
 def chunks(count: int) -> Iterator[slice]:
@@ -120,6 +131,7 @@ def chunks(count: int) -> Iterator[slice]:
 
 
 def _nearest(points: Floats, images: Indices, among: Indices, count: int) -> Pairs:
+    """Pair each of `images` with the `count` images of `among` whose points lie nearest to its own."""
     # A tree cannot divide equal points, and would compare each with all of them.
     distinct, firsts = np.unique(points[among], axis=0, return_index=True)
     ranks = list(range(1, min(count, len(distinct)) + 1))
@@ -129,7 +141,10 @@ def _nearest(points: Floats, images: Indices, among: Indices, count: int) -> Pai
 
 
 def _are_near(looks: Looks, first: Indices, second: Indices) -> NDArray[np.bool_]:
-    """Relative to the contrast, since two dark or plain images differ by little even if they are unrelated."""
+    """Say which pairs differ little over the whole thumbnail.
+
+    The limit is relative to the contrast, since two dark or plain images differ by little even if they are unrelated.
+    """
     ours = looks.grey[first].reshape(len(first), -1).astype(np.int32)  # (pairs, cells)
     theirs = looks.grey[second].reshape(len(first), -1)
     cells = ours.shape[1]
@@ -140,6 +155,7 @@ def _are_near(looks: Looks, first: Indices, second: Indices) -> NDArray[np.bool_
 
 
 def _have_like_cells(looks: Looks, first: Indices, second: Indices) -> NDArray[np.bool_]:
+    """Say which pairs have no cell that differs by more than resizing and compression explain."""
     short_sides = np.minimum(looks.short_sides[first], looks.short_sides[second])
     pixels_per_cell = short_sides / GREY_SIDE
     noise = np.minimum(LEAST_NOISE + (MOST_NOISE - LEAST_NOISE) / pixels_per_cell, MOST_NOISE)  # (pairs,)
@@ -158,12 +174,14 @@ def _have_like_boxes(looks: Looks, first: Indices, second: Indices) -> NDArray[n
     reach = np.maximum(ours[:, :, None, 2:], theirs[:, None, :, 2:]) / 2
     coincide = (offsets <= reach).all(3)
     is_matched = np.concatenate([coincide.any(2), coincide.any(1)], 1)  # (pairs, 2 * boxes)
-    is_small = np.concatenate([ours, theirs], 1)[..., 2:].min(2) < UNSEEN_SIDE
-    # Not all of them: a copy may have been labelled a second time.
-    return (is_small & is_matched).sum(1) >= (is_small & ~is_matched).sum(1)
+    sizes = np.concatenate([ours, theirs], 1)[..., 2:]  # (pairs, 2 * boxes, 2)
+    is_tiny = sizes.min(2) < TINY_SIDE
+    # Half of the tiny boxes must match, and not all, since a copy may have been labelled a second time.
+    return (is_tiny & is_matched).sum(1) >= (is_tiny & ~is_matched).sum(1)
 
 
 def _distance(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return the absolute difference, without the wrapping that subtracting unsigned values brings."""
     return np.maximum(first, second) - np.minimum(first, second)
 
 
@@ -179,10 +197,12 @@ def _local_range(grey: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _smallest_boxes(records: Records) -> Floats:
+    """Return `Looks.boxes` for these images."""
     owners = records.owners
     corners = records.boxes.reshape(-1, 2, 2) / records.sizes[owners][:, None, ::-1]  # (objects, corner, x and y)
-    centres, sizes = corners.mean(1), corners[:, 1] - corners[:, 0]
-    order = np.lexsort((sizes.prod(1), owners))
+    centres = corners.mean(1)
+    sizes = corners[:, 1] - corners[:, 0]
+    order = np.lexsort((sizes.prod(1), owners))  # by image, and within it by area
     ranks = np.arange(len(owners)) - starts_of(records.object_counts)[owners]  # within the image, after sorting
     kept = ranks < BOXES_KEPT
     boxes = np.full((len(records), BOXES_KEPT, 4), np.nan, np.float32)

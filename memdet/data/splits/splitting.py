@@ -16,6 +16,8 @@ PURPOSES = {"val": "validation", "test": "test"}
 
 @dataclass
 class Splitting:
+    """The splits as a run uses them, and what the user should know about how they came about."""
+
     splits: dict[str, Records]  # no box is empty
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -34,7 +36,8 @@ def split_images(survey: Survey) -> Splitting:
     for split in PURPOSES:
         if split in splits and split not in splitting.on_training_images:
             _leave_out_training_images(splitting, split, survey)
-    if "test" in splits and "test" not in splitting.on_training_images and splits["val"] is not splits["train"]:
+    has_own_test_images = "test" in splits and "test" not in splitting.on_training_images
+    if has_own_test_images and splits["val"] is not splits["train"]:
         _name_shared_with_validation(splitting, survey)
     return splitting
 
@@ -43,10 +46,13 @@ def without_seen_images(records: Records, is_seen: np.ndarray) -> Records | None
     """Return the other images, or None if they hold nothing to score."""
     rest = records.select(np.flatnonzero(~is_seen))
     has_lost_all_objects = records.trainable.any() and not rest.trainable.any()
-    return None if has_lost_all_objects or not rest else rest
+    if has_lost_all_objects or not rest:
+        return None
+    return rest
 
 
 def _usable_splits(survey: Survey) -> dict[str, Records]:
+    """Return the splits without the images that cannot be read, and without empty boxes."""
     problems = [*survey.dataset.problems, *survey.problems]
     bad_files = {problem.file for problem in problems if problem.kind in IMAGE_ERRORS}
     splits = {}
@@ -58,8 +64,11 @@ def _usable_splits(survey: Survey) -> dict[str, Records]:
 
 
 def _add_validation(splitting: Splitting, survey: Survey) -> None:
-    splits, options = splitting.splits, survey.dataset.options
-    train, fraction = splits["train"], options.val_fraction
+    """Hold some training images out, or validate on the training images if none can be spared."""
+    splits = splitting.splits
+    train = splits["train"]
+    options = survey.dataset.options
+    fraction = options.val_fraction
     lack = "The validation split has no objects" if "val" in splits else "There is no validation split"
     if not fraction:
         choice = None
@@ -86,16 +95,19 @@ def _add_validation(splitting: Splitting, survey: Survey) -> None:
 
 
 def _describe_groups(choice: HoldOut) -> str:
-    sentences = {
-        " Each video ({:,}) stays on one side.": choice.whole_videos,
-        " Videos that cannot be spared whole ({:,}) are divided in blocks of frames.": choice.cut_videos,
-        " Copies and look-alikes ({:,}) stay with their originals.": choice.copies,
-    }
-    return "".join(sentence.format(count) for sentence, count in sentences.items() if count)
+    text = ""
+    if choice.whole_videos:
+        text += f" Each video ({choice.whole_videos:,}) stays on one side."
+    if choice.cut_videos:
+        text += f" Videos that cannot be spared whole ({choice.cut_videos:,}) are divided in blocks of frames."
+    if choice.copies:
+        text += f" Copies and look-alikes ({choice.copies:,}) stay with their originals."
+    return text
 
 
 def _leave_out_training_images(splitting: Splitting, split: str, survey: Survey) -> None:
-    records, purpose = splitting.splits[split], PURPOSES[split]
+    records = splitting.splits[split]
+    purpose = PURPOSES[split]
     leaks = find_leaks(split, records, "train", splitting.splits["train"], survey.thumbnails)
     splitting.problems += leaks.problems
     if split == "test" or not splitting.held_out:  # a hold-out says itself where it divides a video
@@ -117,7 +129,10 @@ def _leave_out_training_images(splitting: Splitting, split: str, survey: Survey)
 
 
 def _name_shared_with_validation(splitting: Splitting, survey: Survey) -> None:
-    """These chose the weights and the threshold. The model has not learned them, so they are still scored."""
+    """Name the test images that also validate, and so helped to choose the weights and the threshold.
+
+    The model has not learned from them, so they are still scored.
+    """
     test, val = splitting.splits["test"], splitting.splits["val"]
     leaks = find_leaks("test", test, "val", val, survey.thumbnails)
     splitting.problems += leaks.problems
