@@ -70,7 +70,7 @@ def test_the_manuals_commands_run_at_small_size(workplace):
                 assert main(words) == 0, words
     assert {"detector.onnx", "demo.onnx", "demo_d2", "found"} <= {path.name for path in workplace.iterdir()}
 
-    exec(blocks("docs/results.md", ("python",))[0], {})
+    exec(blocks("docs/predict.md", ("python",))[0], {})
     assert (workplace / "a_drawn.jpg").is_file()
 
 
