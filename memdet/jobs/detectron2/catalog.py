@@ -29,14 +29,26 @@ def _look_up(name: str) -> Registration | None:
         from detectron2.data import DatasetCatalog, MetadataCatalog
     except Exception:  # absent, or broken on this torch: either way nothing is registered with it
         return None
-    train = next((found for found in (name, f"{name}_train") if found in DatasetCatalog.list()), None)
-    if train is None:
+    registered = set(DatasetCatalog.list())
+    train = name if name in registered else f"{name}_train"
+    if train not in registered:
         return None
-    siblings = (re.sub(r"train(?!.*train)", word, train) for word in VALIDATION_WORDS)
-    validation = next((found for found in siblings if found != train and found in DatasetCatalog.list()), None)
-    splits = {"train": catalog_records(train)} | ({"val": catalog_records(validation)} if validation else {})
-    # Only now: a COCO file's class names are set as it is read.
+    validation = _validation_name(train, registered)
+    splits = {"train": catalog_records(train)}
+    if validation:
+        splits["val"] = catalog_records(validation)
+
+    # A COCO file's class names are set only as it is read, so this comes after the records.
     classes = MetadataCatalog.get(train).get("thing_classes")
     if validation and MetadataCatalog.get(validation).get("thing_classes", classes) != classes:
         raise DataError(f"detectron2's datasets '{train}' and '{validation}' have different thing_classes.")
     return Registration(lambda: splits, classes)
+
+
+def _validation_name(train: str, registered: set[str]) -> str | None:
+    """Return the registered name that has a word for validation in place of the last `train`."""
+    for word in VALIDATION_WORDS:
+        sibling = re.sub(r"train(?!.*train)", word, train)
+        if sibling != train and sibling in registered:
+            return sibling
+    return None

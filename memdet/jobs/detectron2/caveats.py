@@ -1,7 +1,7 @@
-"""What splitting a step changes in a detectron2 model, where it changes nothing in memdet's own."""
+"""The note that tells a user what splitting a step changes in a detectron2 model."""
 
-from memdet.jobs.detectron2.checkpointing import batch_norms
 from memdet.jobs.detectron2.model import Adapter
+from memdet.models.recomputing import batch_norms
 
 HEADING = "Each pass of a split step acts as one GPU does in detectron2, so the result depends on the micro-batch:"
 
@@ -13,7 +13,8 @@ def describe_caveats(model: Adapter) -> str:
     ]
     if hasattr(model.theirs, "focal_loss_gamma"):
         lines.append("Its loss normaliser, a moving average of the positive anchors, is updated in every pass.")
-    if norms := batch_norms(model):
+    norms = batch_norms(model)
+    if norms:
         lines.append(
             f"Its {len(norms)} BatchNorm layers see only the images of one pass, which can cost accuracy. "
             'Fix --micro-batch, or use the norm "FrozenBN" or "GN".'

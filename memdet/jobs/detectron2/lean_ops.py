@@ -15,25 +15,31 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from memdet.jobs.detectron2.checkpointing import CurrentPass
+from memdet.models.recomputing import CurrentPass
 from memdet.models.vitdet.attention import windowed_attention
 from memdet.models.vitdet.boxes import match
 from memdet.models.vitdet.layers import channel_norm
 from memdet.models.vitdet.self_check import AttentionShape
 
 Labels = tuple[list[Tensor], list[Tensor]]  # for each image, every anchor's label and its object's box
+FOREGROUND, BACKGROUND, IGNORED = 1, 0, -1  # an anchor's labels in detectron2
 
 
 @dataclass(frozen=True)
 class Savings:
-    names: list[str]
-    attention_shapes: set[AttentionShape]
+    """What was replaced in a model."""
+
+    names: list[str]  # for the log
+    attention_shapes: set[AttentionShape]  # on which to check the attention kernel
 
 
 def apply_savings(model: nn.Module, current: CurrentPass) -> Savings:
-    # Release 0.6 has neither.
-    vit, layer_norm = getattr(modeling.backbone, "vit", None), getattr(layers.batch_norm, "LayerNorm", None)
-    names, shapes = set(), set()
+    """Replace each method of the model for which there is a leaner form."""
+    # detectron2's release 0.6 has neither of these.
+    vit = getattr(modeling.backbone, "vit", None)
+    layer_norm = getattr(layers.batch_norm, "LayerNorm", None)
+    names = set()
+    shapes = set()
     module: Any
     for module in model.modules():
         if vit and _inherits(module, vit.Block, "forward") and _inherits(module.attn, vit.Attention, "forward"):
@@ -52,71 +58,86 @@ def apply_savings(model: nn.Module, current: CurrentPass) -> Savings:
 
 
 def _inherits(module: object, owner: type, method: str) -> bool:
+    """Say whether the module is an `owner` whose class has not overridden this method."""
     return isinstance(module, owner) and getattr(type(module), method) is getattr(owner, method)
 
 
 def _fold_attention(block: Any, current: CurrentPass) -> AttentionShape:
     """Move the windows from the block into its attention, which can then project before it pads."""
-    attention, window = block.attn, block.window_size
+    attention = block.attn
+    window = block.window_size
     block.window_size = 0
     attention.forward = partial(_attend, attention, window, current)
     heads = attention.num_heads
     shape = AttentionShape(window=window, heads=heads, head_width=attention.proj.in_features // heads)
     if window or not attention.use_rel_pos:
         return shape  # nothing here tells the grid, so the published one stands for it
-    return replace(shape, grid=((len(attention.rel_pos_h) + 1) // 2, (len(attention.rel_pos_w) + 1) // 2))
+    # A table of relative positions has 2 × side − 1 rows.
+    height = (len(attention.rel_pos_h) + 1) // 2
+    width = (len(attention.rel_pos_w) + 1) // 2
+    return replace(shape, grid=(height, width))
 
 
 def _attend(attention: Any, window: int, current: CurrentPass, tokens: Tensor) -> Tensor:
     """Map (B, H, W, C) to the same."""
     _, height, width, channels = tokens.shape
-    heads, target = attention.num_heads, current.execution.target
+    heads = attention.num_heads
+    target = current.execution.target
     if attention.use_rel_pos:
         tables = attention.rel_pos_h, attention.rel_pos_w
     else:
         tables = tokens.new_zeros(1, channels // heads), tokens.new_zeros(1, channels // heads)
-    qkv = attention.qkv(tokens.flatten(1, 2))
+    qkv = attention.qkv(tokens.flatten(1, 2))  # (B, H × W, 3 × C)
     mixed = windowed_attention(qkv, (height, width), heads, tables, window, attention.qkv.bias, target)
     return attention.proj(mixed).unflatten(1, (height, width))
 
 
 def _normalise(norm: Any, features: Tensor) -> Tensor:
     normed = channel_norm(features, norm.weight, norm.bias, norm.eps)
-    return normed.contiguous() if features.is_contiguous() else normed  # what follows may rely on the layout
+    if features.is_contiguous():  # what follows may rely on the layout
+        return normed.contiguous()
+    return normed
 
 
 @torch.no_grad()
-def _label_for_rpn(rpn: Any, levels: list[Boxes], truths: list[Instances]) -> Labels:
+def _label_for_rpn(rpn: Any, levels: list[Boxes], targets: list[Instances]) -> Labels:
+    """Stands for `RPN.label_and_sample_anchors`."""
     anchors = Boxes.cat(levels)
-    labels, boxes = [], []
-    for truth in truths:
-        kinds, _, matched = _match(rpn.anchor_matcher, anchors, truth)
+    all_labels, all_boxes = [], []
+    for target in targets:
+        labels, _, matched_boxes = _match(rpn.anchor_matcher, anchors, target)
         if rpn.anchor_boundary_thresh >= 0:
-            kinds.masked_fill_(~anchors.inside_box(truth.image_size, rpn.anchor_boundary_thresh), -1)
-        labels.append(rpn._subsample_labels(kinds))
-        boxes.append(matched)
-    return labels, boxes
+            is_inside = anchors.inside_box(target.image_size, rpn.anchor_boundary_thresh)
+            labels.masked_fill_(~is_inside, IGNORED)
+        all_labels.append(rpn._subsample_labels(labels))
+        all_boxes.append(matched_boxes)
+    return all_labels, all_boxes
 
 
 @torch.no_grad()
-def _label_by_class(detector: Any, levels: list[Boxes], truths: list[Instances]) -> Labels:
+def _label_by_class(detector: Any, levels: list[Boxes], targets: list[Instances]) -> Labels:
+    """Stands for `RetinaNet.label_anchors`, whose labels are classes, with `num_classes` for the background."""
     anchors = Boxes.cat(levels)
-    labels, boxes = [], []
-    for truth in truths:
-        kinds, objects, matched = _match(detector.anchor_matcher, anchors, truth)
-        background = torch.full_like(objects, detector.num_classes)
-        classes = torch.where(kinds == 0, background, truth.gt_classes[objects]) if len(truth) else background
-        labels.append(classes.masked_fill_(kinds == -1, -1) if len(truth) else classes)
-        boxes.append(matched)
-    return labels, boxes
+    all_classes, all_boxes = [], []
+    for target in targets:
+        labels, matched, matched_boxes = _match(detector.anchor_matcher, anchors, target)
+        classes = torch.full_like(matched, detector.num_classes)
+        if len(target) > 0:
+            classes = torch.where(labels == BACKGROUND, classes, target.gt_classes[matched])
+            classes.masked_fill_(labels == IGNORED, IGNORED)
+        all_classes.append(classes)
+        all_boxes.append(matched_boxes)
+    return all_classes, all_boxes
 
 
-def _match(matcher: Matcher, anchors: Boxes, truth: Instances) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each anchor's kind (1 object, 0 background, -1 ignored), its object, and that object's box."""
-    boxes = truth.gt_boxes.tensor
-    best_iou, objects, is_closest = match(anchors.tensor, boxes)
-    # Their thresholds need only each anchor's best IoU: a table of one row, or of none without objects.
-    _, kinds = matcher(best_iou[None][: len(boxes)])
+def _match(matcher: Matcher, anchors: Boxes, target: Instances) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each anchor's label, (A,), the index of its object, (A,), and that object's box, (A, 4)."""
+    boxes = target.gt_boxes.tensor
+    best_iou, matched, is_closest = match(anchors.tensor, boxes)
+    # The matcher's thresholds need only each anchor's best IoU: a table of one row, or of none without objects.
+    _, labels = matcher(best_iou[None][: len(boxes)])
     if matcher.allow_low_quality_matches:
-        kinds.masked_fill_(is_closest, 1)
-    return kinds, objects, boxes[objects] if len(boxes) else torch.zeros_like(anchors.tensor)
+        labels.masked_fill_(is_closest, FOREGROUND)
+    if len(boxes) == 0:
+        return labels, matched, torch.zeros_like(anchors.tensor)
+    return labels, matched, boxes[matched]

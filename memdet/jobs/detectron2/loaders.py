@@ -11,7 +11,7 @@ import torch.distributed as dist
 from detectron2.config import instantiate
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.detection_utils import SizeMismatchError
-from detectron2.utils import comm as their_comm
+from detectron2.utils import comm as detectron2_comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
@@ -32,7 +32,8 @@ def build(config: DictConfig, key: str, edit: Callable[[dict[Any, Any]], object]
     try:
         node = OmegaConf.select(config, key)
         if edit:
-            edit(node := dict(node))
+            node = dict(node)
+            edit(node)
         return instantiate(node)
     except (MemdetError, MemoryError):
         raise
@@ -47,10 +48,13 @@ def build(config: DictConfig, key: str, edit: Callable[[dict[Any, Any]], object]
 def dataset_names(config: DictConfig, split: str) -> list[str]:
     """Return the catalog's names that `dataloader.train` or `dataloader.test` reads."""
     names = OmegaConf.select(config, f"dataloader.{split}.dataset.names", throw_on_resolution_failure=False) or []
-    return [names] if isinstance(names, str) else list(names)
+    if isinstance(names, str):
+        return [names]
+    return list(names)
 
 
 def class_names(name: str) -> list[str]:
+    """Return a registered dataset's classes, or nothing if they are not known."""
     metadata = MetadataCatalog.get(name)
     if metadata.get("thing_classes") is None:
         with suppress(Exception):  # a fault is reported where the dataset is needed
@@ -67,29 +71,38 @@ def check_registered(config: DictConfig, split: str) -> None:
 def train_batches(
     config: DictConfig, dataset: Any, seed: int, start_step: int, comm: Communicator, workers: int
 ) -> Generator[list[Mapped], None, None]:
-    """Their loader takes its share of each step from torch.distributed, and its order from the global generators."""
+    """Yield this rank's images of each step from the config's own loader, without end.
+
+    That loader takes its share of a step from torch.distributed, and its order from the global generators.
+    """
     gather_over_gloo(comm)
     seed_all_rng(sample_seed(seed, start_step, comm.rank) % 2**31)
 
     def edit(arguments: dict[Any, Any]) -> None:
         del arguments["num_workers"]  # memdet's settings have it even where their loader does not
-        arguments.update({"num_workers": workers} if "num_workers" in arguments_of(arguments) else {})
-        arguments.update({} if dataset is None else {"dataset": dataset})
+        if "num_workers" in arguments_of(arguments):
+            arguments["num_workers"] = workers
+        if dataset is not None:  # which has been read already
+            arguments["dataset"] = dataset
 
-    loader, steps = build(config, "dataloader.train", edit), count(start_step)
-    while True:  # a loader of their own may end with each epoch
+    loader = build(config, "dataloader.train", edit)
+    steps = count(start_step)
+    while True:  # a user's own loader may end with each epoch
         step = None
         with reading("dataloader.train"):
             for batch, step in zip(loader, steps, strict=False):
-                first = comm.rank * len(batch)
-                yield [Mapped(each, sample_seed(seed, step, first + at), step, at) for at, each in enumerate(batch)]
+                first = comm.rank * len(batch)  # this rank's first image among those of the whole step
+                yield [
+                    Mapped(inputs, sample_seed(seed, step, first + position), step, position)
+                    for position, inputs in enumerate(batch)
+                ]
         if step is None:
             raise DataError("dataloader.train yields no batch.")
 
 
 @dataclass(frozen=True)
 class TestImages:
-    """Their test loader, which tells of each image that is done."""
+    """The config's test loader, which calls `on_image` after each image."""
 
     loader: Any
     on_image: Callable[[int], object]
@@ -103,24 +116,29 @@ class TestImages:
             for inputs in self.loader:
                 yield inputs
                 self.on_image(len(self))
-        self.comm.all_gather(None)  # a rank that has failed waits here, and not in their evaluator's own gathering
+        self.comm.all_gather(None)  # a rank that has failed waits here, and not in the evaluator's own gathering
 
 
 _gloo_groups: dict[object, Any] = {}
 
 
 def gather_over_gloo(comm: Communicator) -> None:
-    """Release 0.6 refuses to gather in a group that has both gloo and NCCL, as memdet's does. Every rank calls this."""
-    if comm.world_size > 1:
-        world = dist.group.WORLD
-        if world not in _gloo_groups:  # only once: a rank that redoes its evaluation comes here again, alone
-            comm.all_gather(None)
-            _gloo_groups[world] = dist.new_group(backend="gloo")
-        their_comm._get_global_gloo_group = lambda: _gloo_groups[world]
+    """Give detectron2 a process group of gloo alone to gather in. Every rank must call this.
+
+    Its release 0.6 refuses to gather in a group that has both gloo and NCCL, as memdet's does.
+    """
+    if comm.world_size == 1:
+        return
+    world = dist.group.WORLD
+    if world not in _gloo_groups:  # only once: a rank that redoes its evaluation comes here again, alone
+        comm.all_gather(None)
+        _gloo_groups[world] = dist.new_group(backend="gloo")
+    detectron2_comm._get_global_gloo_group = lambda: _gloo_groups[world]
 
 
 @contextmanager
 def reading(key: str) -> Iterator[None]:
+    """Turn the errors of a loader that meets a bad image or mask into messages."""
     try:
         yield
     except (OSError, SizeMismatchError) as error:

@@ -13,9 +13,10 @@ from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 
 from memdet.execution import DeviceProfile, Execution
-from memdet.jobs.detectron2.checkpointing import CurrentPass, batch_norms, make_recomputable, statistics_untouched
+from memdet.jobs.detectron2.checkpointing import route_parts
 from memdet.jobs.detectron2.lean_ops import apply_savings
 from memdet.models.protocol import Trainable
+from memdet.models.recomputing import CurrentPass, batch_norms, statistics_untouched
 from memdet.models.vitdet.self_check import checked_attention
 
 RUNNING_NORMALISER = "loss_normalizer"  # RetinaNet's and FCOS's moving average of the positive anchors
@@ -23,7 +24,7 @@ RUNNING_NORMALISER = "loss_normalizer"  # RetinaNet's and FCOS's moving average 
 
 @dataclass(frozen=True)
 class Mapped:
-    """One image as their mapper returns it."""
+    """One image as the config's mapper returns it."""
 
     inputs: dict[str, Any]
     seed: int = 0  # of the pass that this image comes first in
@@ -32,7 +33,11 @@ class Mapped:
 
 
 class Adapter(Trainable):
-    """Holds their model's own tables of modules and tensors, so that everything keeps the name that it has there."""
+    """Wraps a detectron2 model, `theirs`.
+
+    It shares that model's tables of modules and tensors, and does not hold it as a submodule. So every parameter keeps
+    the name that it has in detectron2, which checkpoints and the config's parameter groups go by.
+    """
 
     theirs: Any
     training_levers = "lower the sizes in dataloader.train.mapper.augmentations, or take a smaller model"
@@ -41,10 +46,12 @@ class Adapter(Trainable):
     def __init__(self, theirs: nn.Module) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(theirs)[name] for name in shared}, theirs=theirs)
+        for table in shared:
+            vars(self)[table] = vars(theirs)[table]
+        vars(self)["theirs"] = theirs  # past nn.Module's __setattr__, which would make it a submodule
         self._current = CurrentPass()
         self.savings = apply_savings(theirs, self._current)
-        self._parts = make_recomputable(theirs, self._current)
+        self._parts = route_parts(theirs, self._current)
         self._before_step: _RunningValues | None = None
         heads: Any
         for heads in theirs.modules():
@@ -66,7 +73,7 @@ class Adapter(Trainable):
         return self._parts
 
     def batch_key(self, sample: Mapped) -> None:
-        return None  # they pad a batch to its largest image
+        return None  # detectron2 pads a batch to its largest image
 
     def normalisers(self, samples: Sequence[Mapped]) -> list[float]:
         return [len(samples)]
@@ -80,26 +87,34 @@ class Adapter(Trainable):
         if first.position == 0 and not execution.worst_case:
             self._begin(first.step)
         torch.manual_seed(first.seed)
+        trial = self._trial() if execution.worst_case else nullcontext()
         try:
-            with EventStorage(first.step), self._trial() if execution.worst_case else nullcontext():
+            with EventStorage(first.step), trial:
                 losses = self.theirs([sample.inputs for sample in samples])
-        except FloatingPointError:  # their RPN's word for a step that is not finite, which the loop skips and counts
-            losses = math.nan * next(parameter for parameter in self.parameters() if parameter.requires_grad).sum()
-        named = {"total_loss": losses} if isinstance(losses, Tensor) else losses
-        return {name: loss.float().sum() * (len(samples) / normalisers[0]) for name, loss in named.items()}
+        except FloatingPointError:
+            # The RPN raises this for values that are not finite. A gradient of NaN makes the loop skip the step.
+            trained = next(parameter for parameter in self.parameters() if parameter.requires_grad)
+            losses = math.nan * trained.sum()
+        if isinstance(losses, Tensor):
+            losses = {"total_loss": losses}
+        share_of_step = len(samples) / normalisers[0]
+        return {name: loss.float().sum() * share_of_step for name, loss in losses.items()}
 
     @torch.no_grad()
     def predict(self, inputs: list[dict[str, Any]], execution: Execution) -> Any:
-        """Return what their model returns in eval mode: in fp32, as their own evaluation runs."""
+        """Return what the model returns in eval mode. It runs in fp32, as detectron2's own evaluation does."""
         self._current.execution = replace(execution, target=replace(execution.target, precision="fp32"))
-        model, kind = self.theirs, type(self.theirs)
-        if kind.forward is not GeneralizedRCNN.forward or kind.inference is not GeneralizedRCNN.inference:
+        model = self.theirs
+        kind = type(model)
+        is_plain_rcnn = kind.forward is GeneralizedRCNN.forward and kind.inference is GeneralizedRCNN.inference
+        if not is_plain_rcnn:
             return model(inputs)
         found = model.inference(inputs, do_postprocess=False)
         if execution.worst_case:
             return found
-        # On the host: a hundred masks at a photograph's size can be larger than the whole training step.
-        return model._postprocess([each.to("cpu") for each in found], inputs, [each.image_size for each in found])
+        # Masks are pasted on the host: a hundred at a photograph's size can be larger than the whole training step.
+        on_host = [instances.to("cpu") for instances in found]
+        return model._postprocess(on_host, inputs, [instances.image_size for instances in found])
 
     def checked_target(self, target: DeviceProfile) -> DeviceProfile:
         return checked_attention(target, self.device, self.savings.attention_shapes)
@@ -113,9 +128,10 @@ class Adapter(Trainable):
 
     @contextmanager
     def _trial(self) -> Iterator[None]:
-        """Leave no trace of made-up images. TorchScript's fused kernels would hide their work from the planner."""
+        """Keep the made-up images of a plan or a probe from changing the model's running values."""
         normaliser = getattr(self.theirs, RUNNING_NORMALISER, None)
         try:
+            # TorchScript's fused kernels would hide their work from the planner.
             with statistics_untouched(self.theirs), torch.jit.optimized_execution(False):
                 yield
         finally:
@@ -124,7 +140,7 @@ class Adapter(Trainable):
 
 @dataclass(frozen=True)
 class _RunningValues:
-    """What a forward pass changes in their model."""
+    """What a forward pass changes in a detectron2 model."""
 
     step: int
     statistics: list[Tensor]
@@ -132,7 +148,8 @@ class _RunningValues:
 
     @classmethod
     def of(cls, model: nn.Module, step: int) -> "_RunningValues":
-        return cls(step, [buffer.clone() for buffer in _statistics(model)], getattr(model, RUNNING_NORMALISER, None))
+        statistics = [buffer.clone() for buffer in _statistics(model)]
+        return cls(step, statistics, getattr(model, RUNNING_NORMALISER, None))
 
     def restore(self, model: nn.Module) -> None:
         for buffer, kept in zip(_statistics(model), self.statistics, strict=True):
@@ -151,10 +168,14 @@ def _set_normaliser(model: nn.Module, value: float | None) -> None:
         setattr(model, RUNNING_NORMALISER, value)
 
 
-def _sample_proposals(heads: Any, current: CurrentPass, objects: Tensor, kinds: Tensor, *rest: Any) -> Any:
-    """In the worst case the share of foreground RoIs is full, as a trained model fills it from a few objects."""
+def _sample_proposals(heads: Any, current: CurrentPass, matched: Tensor, labels: Tensor, *rest: Any) -> Any:
+    """In the worst case the share of foreground RoIs is full, as a trained model fills it from a few objects.
+
+    `matched`, (R,), is each proposal's object, and `labels`, (R,), is 1 for the foreground.
+    """
     if current.execution.worst_case:
-        cap = int(heads.batch_size_per_image * heads.positive_fraction)
-        # From the end, where the objects' own boxes are: a keypoint head drops the RoIs that hold no keypoint.
-        kinds = (torch.arange(len(kinds), device=kinds.device) >= len(kinds) - cap).to(kinds.dtype)
-    return type(heads)._sample_proposals(heads, objects, kinds, *rest)
+        most_foreground = int(heads.batch_size_per_image * heads.positive_fraction)
+        # The last ones, where the objects' own boxes are: a keypoint head drops the RoIs that hold no keypoint.
+        is_foreground = torch.arange(len(labels), device=labels.device) >= len(labels) - most_foreground
+        labels = is_foreground.to(labels.dtype)
+    return type(heads)._sample_proposals(heads, matched, labels, *rest)

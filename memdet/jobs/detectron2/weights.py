@@ -21,7 +21,7 @@ DOWNLOAD_ADVICE = "Download it and give the file with --weights, or start from -
 
 
 class _Checkpointer(DetectionCheckpointer):
-    """Reads files with memdet's loader, which runs no code, and keeps what did not fit, which theirs only logs."""
+    """detectron2's checkpointer, but it reads files without running code in them, and keeps what did not fit."""
 
     incompatible: Any = None
     matches_names = False
@@ -40,8 +40,11 @@ class _Checkpointer(DetectionCheckpointer):
         if path.suffix == ".pkl" and not {"model", "__author__"} <= set(content):  # Caffe2
             state = {name: blob for name, blob in content.get("blobs", content).items() if "_momentum" not in name}
             return {"model": state, "__author__": "Caffe2", "matching_heuristics": True}
-        content = content if "model" in content else {"model": content}
-        return {**content, "matching_heuristics": True} if self.matches_names else content
+        if "model" not in content:
+            content = {"model": content}
+        if self.matches_names:
+            return {**content, "matching_heuristics": True}
+        return content
 
     def _load_model(self, checkpoint: Any) -> Any:
         self.notes = _keep_known_classes(checkpoint["model"], self.model, self.known, self.classes)
@@ -53,11 +56,14 @@ class _Checkpointer(DetectionCheckpointer):
 
 def load_weights(model: nn.Module, source: str, fine_tuning: bool, classes: Sequence[str] = ()) -> list[str]:
     """Load what detectron2 loads, or a run, and return notes. Only fine-tuning may leave parameters as they are."""
-    checkpointer, located = _Checkpointer(model), _locate(source)
+    located = _locate(source)
+    checkpointer = _Checkpointer(model)
     checkpointer.matches_names = source.endswith(MATCH_NAMES)
     if fine_tuning:
+        checkpointer.classes = classes
         run = run_of(source)
-        checkpointer.known, checkpointer.classes = run.classes if run else None, classes
+        if run:
+            checkpointer.known = run.classes
     try:
         checkpointer.load(located, checkpointables=[])
     except (MemdetError, MemoryError):
@@ -66,20 +72,32 @@ def load_weights(model: nn.Module, source: str, fine_tuning: bool, classes: Sequ
         advice = f"\n{DOWNLOAD_ADVICE}" if "://" in source else ""
         raise WeightsError(f"detectron2 cannot load {source}: {_first_line(error)}{advice}") from error
 
-    parameters, found = [name for name, _ in model.named_parameters()], checkpointer.incompatible
-    reshaped = [name for name, *_ in found.incorrect_shapes]
-    absent = [name for name in found.missing_keys if name in parameters and name not in reshaped]
-    if set(parameters) <= {*absent, *reshaped}:
-        raise WeightsError(f"{source} holds none of this model's tensors, such as '{parameters[0]}'.")
-    kinds = {"are not in it": absent, "have another shape there": reshaped}
-    gaps = "; ".join(f"{len(names)} tensors {kind}, such as '{names[0]}'" for kind, names in kinds.items() if names)
+    gaps = _describe_gaps(model, checkpointer.incompatible, source)
     if gaps and not fine_tuning:
         raise WeightsError(f"{source} was not made for this model: {gaps}.")
-    notes = [f"{source}: {gaps}. These start from random values."] if gaps else []
+    notes = []
+    if gaps:
+        notes.append(f"{source}: {gaps}. These start from random values.")
     notes += checkpointer.notes
-    if unused := found.unexpected_keys:
+    unused = checkpointer.incompatible.unexpected_keys
+    if unused:
         notes.append(f"{len(unused)} tensors of {source} are not used, such as '{unused[0]}'.")
     return notes
+
+
+def _describe_gaps(model: nn.Module, incompatible: Any, source: str) -> str:
+    """Say which parameters the file did not fill; nothing if it filled all. Refuse a file that filled none."""
+    parameters = [name for name, _ in model.named_parameters()]
+    reshaped = [name for name, *_ in incompatible.incorrect_shapes]
+    absent = [name for name in incompatible.missing_keys if name in parameters and name not in reshaped]
+    if set(parameters) <= {*absent, *reshaped}:
+        raise WeightsError(f"{source} holds none of this model's tensors, such as '{parameters[0]}'.")
+    gaps = []
+    if absent:
+        gaps.append(f"{len(absent)} tensors are not in it, such as '{absent[0]}'")
+    if reshaped:
+        gaps.append(f"{len(reshaped)} tensors have another shape there, such as '{reshaped[0]}'")
+    return "; ".join(gaps)
 
 
 def _keep_known_classes(
@@ -102,6 +120,7 @@ def _keep_known_classes(
 
 
 def save_checkpoint(model: nn.Module, path: Path) -> None:
+    """Write the weights in the form that `DetectionCheckpointer` loads."""
     try:
         with replacing(path) as partial, partial.open("wb") as file:
             torch.save({"model": {name: tensor.cpu() for name, tensor in model.state_dict().items()}}, file)
@@ -114,7 +133,8 @@ def _first_line(error: Exception) -> str:
 
 
 def _locate(source: str) -> str:
-    if is_url(source):  # their own download keeps whatever the server sends
+    """Return what to give the checkpointer: a local file with any `?query`, or an address that detectron2 knows."""
+    if is_url(source):  # detectron2's own download keeps whatever the server sends
         url = source.removesuffix(MATCH_NAMES)
         try:
             return str(locate(url))
@@ -124,8 +144,9 @@ def _locate(source: str) -> str:
         return source
     name, mark, query = source.partition("?")
     path = Path(weights_file(name)).expanduser()
-    if found := next(filter(Path.is_file, (path, path / "model_final.pth")), None):
-        return f"{found}{mark}{query}"
+    for file in (path, path / "model_final.pth"):
+        if file.is_file():
+            return f"{file}{mark}{query}"
     raise WeightsError(
         f"There are no weights at {source}. A detectron2 config takes a file, a run's folder, a URL, "
         "a detectron2:// address or none; `coco`, `backbone` and Hub ids are for memdet's presets."

@@ -17,6 +17,8 @@ from detectron2.utils.env import seed_all_rng
 USUAL_SIZE = 800, 1333  # detectron2's default, for a mapper that says nothing and data that is not there
 TRIED_IMAGES = 16
 COCO_KEYPOINTS = 17
+VISIBLE = 2  # a keypoint's third value, in COCO
+NO_LIMIT = 2**31  # a `max_size` that is left out is sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,13 @@ class Bounds:
 
 def largest_size(mapper: Any, records: Sequence[dict[str, Any]]) -> tuple[int, int] | None:
     """Return the largest short and long side that the mapper's augmentations can make, if they tell."""
-    sizes = np.sort([(each["height"], each["width"]) for each in records if "height" in each] or np.empty((0, 2)))
-    shorts, longs = sizes.T
-    bounds = Bounds(shorts.max(), longs.max(), (longs / shorts).max()) if len(sizes) else Bounds()
-    if not isinstance(augmentations := getattr(mapper, "augmentations", None), T.AugmentationList):
+    augmentations = getattr(mapper, "augmentations", None)
+    if not isinstance(augmentations, T.AugmentationList):
         return None
-    bounds = _after(augmentations, bounds)
-    return (math.ceil(bounds.short), math.ceil(bounds.long)) if math.isfinite(bounds.long) else None
+    bounds = _bounds_after(augmentations, _bounds_of(records))
+    if not math.isfinite(bounds.long):
+        return None
+    return math.ceil(bounds.short), math.ceil(bounds.long)
 
 
 def is_predictable(mapper: Any) -> bool:
@@ -46,59 +48,90 @@ def is_predictable(mapper: Any) -> bool:
 
 def costliest_mapped(mapper: Any, records: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     """Map the largest and the densest images, and return the costliest result."""
-    largest = nlargest(TRIED_IMAGES // 2, records, lambda each: each.get("height", 0) * each.get("width", 0))
-    densest = nlargest(TRIED_IMAGES // 2, records, lambda each: len(each.get("annotations", ())))
+    largest = nlargest(TRIED_IMAGES // 2, records, lambda record: record.get("height", 0) * record.get("width", 0))
+    densest = nlargest(TRIED_IMAGES // 2, records, lambda record: len(record.get("annotations", ())))
     seed_all_rng(0)
     tried = deepcopy([*largest, *densest])
-    return max(filter(None, map(mapper, tried) if mapper else tried), key=cost, default=None)
+    if mapper:
+        tried = [mapper(record) for record in tried]
+    return max(filter(None, tried), key=cost, default=None)  # a mapper may return None, to skip an image
 
 
 def cost(inputs: dict[str, Any]) -> tuple[int, int]:
-    """Return the image's values and its objects."""
-    return inputs["image"].numel() if "image" in inputs else 0, len(inputs.get("instances", ()))
+    """Return the number of values in a mapped image, and its number of objects."""
+    values = inputs["image"].numel() if "image" in inputs else 0
+    return values, len(inputs.get("instances", ()))
 
 
 def worst_inputs(mapper: Any, model: Any, size: tuple[int, int], objects: int) -> dict[str, Any]:
     """Return a blank image with so many objects, and whatever else the model's config says that it learns from."""
-    (height, width), heads = size, model.get("roi_heads") or {}
-    corners = torch.rand(objects, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float32) / 2
-    boxes = torch.cat([corners, corners + 0.5], 1) * torch.tensor([width, height] * 2)
-    truth = Instances(size, gt_boxes=Boxes(boxes), gt_classes=torch.zeros(objects, dtype=torch.int64))
-    if heads.get("mask_head") and getattr(mapper, "instance_mask_format", None) == "bitmask":
-        truth.gt_masks = BitMasks(torch.ones(objects, height, width, dtype=torch.bool))
-    elif heads.get("mask_head"):
-        truth.gt_masks = PolygonMasks([[[x0, y0, x1, y0, x1, y1]] for x0, y0, x1, y1 in boxes.tolist()])
-    if keypoint_head := heads.get("keypoint_head"):
-        visible_centres = torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, torch.full((objects, 1), 2)], 1)
-        count = keypoint_head.get("num_keypoints", COCO_KEYPOINTS)
-        truth.gt_keypoints = Keypoints(visible_centres[:, None].repeat(1, count, 1))
-    image = torch.zeros(len(model.get("pixel_mean") or "RGB"), height, width, dtype=torch.uint8)
-    stuff = {"sem_seg": torch.zeros(size, dtype=torch.int64)} if model.get("sem_seg_head") else {}
-    return {"image": image, "instances": truth, "height": height, "width": width, **stuff}
+    height, width = size
+    heads = model.get("roi_heads") or {}
+    # Each box covers a quarter of the image.
+    top_left = torch.rand(objects, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float32) / 2
+    boxes = torch.cat([top_left, top_left + 0.5], 1) * torch.tensor([width, height, width, height])  # (N, 4)
+    targets = Instances(size, gt_boxes=Boxes(boxes), gt_classes=torch.zeros(objects, dtype=torch.int64))
+
+    if heads.get("mask_head"):
+        if getattr(mapper, "instance_mask_format", None) == "bitmask":
+            targets.gt_masks = BitMasks(torch.ones(objects, height, width, dtype=torch.bool))
+        else:
+            targets.gt_masks = PolygonMasks([[[x0, y0, x1, y0, x1, y1]] for x0, y0, x1, y1 in boxes.tolist()])
+    if heads.get("keypoint_head"):
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        keypoint = torch.cat([centres, torch.full((objects, 1), VISIBLE)], 1)  # (N, 3)
+        count = heads["keypoint_head"].get("num_keypoints", COCO_KEYPOINTS)
+        targets.gt_keypoints = Keypoints(keypoint[:, None].repeat(1, count, 1))
+
+    channels = len(model.get("pixel_mean") or "RGB")
+    image = torch.zeros(channels, height, width, dtype=torch.uint8)
+    inputs = {"image": image, "instances": targets, "height": height, "width": width}
+    if model.get("sem_seg_head"):
+        inputs["sem_seg"] = torch.zeros(size, dtype=torch.int64)
+    return inputs
 
 
-def _after(step: Any, before: Bounds) -> Bounds:
-    """Augmentations that are not named here are taken to make no image larger."""
+def _bounds_of(records: Sequence[dict[str, Any]]) -> Bounds:
+    sizes = [(record["height"], record["width"]) for record in records if "height" in record]
+    if not sizes:
+        return Bounds()
+    shorts, longs = np.sort(sizes).T
+    return Bounds(shorts.max(), longs.max(), (longs / shorts).max())
+
+
+def _bounds_after(step: Any, before: Bounds) -> Bounds:
+    """Follow the bounds through one augmentation. One that is not named here is taken to make no image larger."""
     if isinstance(step, T.AugmentationList):
         for inner in step.augs:
-            before = _after(inner, before)
+            before = _bounds_after(inner, before)
         return before
     if isinstance(step, T.RandomApply):
-        applied = _after(step.aug, before)
-        return Bounds(*map(max, vars(before).values(), vars(applied).values()))
-    if isinstance(step, T.ResizeShortestEdge) and (edge := min(max(step.short_edge_length), step.max_size)):
-        long = min(edge * before.ratio, step.max_size)
-        return replace(before, short=edge, long=long if long < 2**31 else math.inf)  # no max_size is sys.maxsize
+        applied = _bounds_after(step.aug, before)
+        return Bounds(
+            max(before.short, applied.short), max(before.long, applied.long), max(before.ratio, applied.ratio)
+        )
+    if isinstance(step, T.ResizeShortestEdge):
+        short = min(max(step.short_edge_length), step.max_size)
+        if short == 0:  # which turns the resizing off
+            return before
+        long = min(short * before.ratio, step.max_size)
+        if long >= NO_LIMIT:
+            long = math.inf
+        return replace(before, short=short, long=long)
     if isinstance(step, T.ResizeScale):
         short, long = sorted(side * step.max_scale for side in (step.target_height, step.target_width))
         return replace(before, short=short, long=long)
     if isinstance(step, T.Resize):
-        return Bounds(min(step.shape), max(step.shape), max(step.shape) / min(step.shape))
+        short, long = sorted(step.shape)
+        return Bounds(short, long, long / short)
     if isinstance(step, T.FixedSizeCrop):
         short, long = sorted(step.crop_size)
-        pads = getattr(step, "pad", True)
-        return Bounds(short, long, long / short) if pads else Bounds(min(short, before.short), min(long, before.long))
+        if getattr(step, "pad", True):
+            return Bounds(short, long, long / short)
+        return Bounds(min(short, before.short), min(long, before.long))
     if isinstance(step, T.RandomRotation) and step.expand:
         diagonal = math.hypot(before.short, before.long)
         return Bounds(diagonal, diagonal, before.ratio)
-    return replace(before, ratio=math.inf) if "Crop" in type(step).__name__ else before
+    if "Crop" in type(step).__name__:
+        return replace(before, ratio=math.inf)
+    return before
