@@ -52,8 +52,8 @@ def peaks(preset: str, overrides: dict[str, Any]) -> list[tuple[int, int]]:
 
     from memdet.api import setup
     from memdet.distributed.comm import ALONE
+    from memdet.engine.host_memory import HostMemory
     from memdet.engine.logging import RunLog
-    from memdet.engine.offload import HostMemory
     from memdet.memory.trace import release_cached_memory
     from memdet.memory.trace.skipping import build_weightless
     from memdet.planner.driver import fit

@@ -27,7 +27,8 @@ def replacing(path: Path) -> Iterator[Path]:
         put_in_place(partial, path)
     except OSError as error:
         # A failed write names no file, and the temporary name would mean nothing to the user.
-        if (error.filename is None and error.errno in NO_ROOM) or str(error.filename) == str(partial):
+        is_failed_write = error.filename is None and error.errno in NO_ROOM
+        if is_failed_write or str(error.filename) == str(partial):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
     finally:

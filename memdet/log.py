@@ -9,18 +9,25 @@ _OWN_HANDLER = "memdet"
 
 @contextmanager
 def notes_to(handler: logging.Handler, propagate: bool = False) -> Iterator[None]:
-    """Put `handler` in the place of an enclosing block's. Handlers of the user's own stay."""
+    """Send the notes to `handler` for this block, and not to an enclosing block's. The user's own handlers stay."""
     package = logging.getLogger("memdet")
-    handlers, level, propagated = package.handlers, package.level, package.propagate
-    package.handlers = [handler, *(each for each in handlers if each.name != _OWN_HANDLER)]
-    package.propagate, handler.name = propagate, _OWN_HANDLER
-    package.setLevel(min(level or logging.INFO, logging.INFO))
+    earlier_handlers = package.handlers
+    earlier_level = package.level
+    earlier_propagate = package.propagate
+
+    handler.name = _OWN_HANDLER
+    users_handlers = [each for each in earlier_handlers if each.name != _OWN_HANDLER]
+    package.handlers = [handler, *users_handlers]
+    package.propagate = propagate
+    if earlier_level == logging.NOTSET or earlier_level > logging.INFO:
+        package.setLevel(logging.INFO)
     try:
         yield
     finally:
         handler.close()
-        package.handlers, package.propagate = handlers, propagated
-        package.setLevel(level)
+        package.handlers = earlier_handlers
+        package.propagate = earlier_propagate
+        package.setLevel(earlier_level)
 
 
 class Collected(logging.Handler):

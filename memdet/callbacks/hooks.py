@@ -62,21 +62,36 @@ class Callbacks:
     """A run's callbacks, which need not subclass `Callback`. They stay in the process that made them."""
 
     def __init__(self, callbacks: Any = ()) -> None:
-        is_list = isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping)
-        self.items: list[Any] = list(callbacks) if is_list else [] if callbacks is None else [callbacks]
+        self.items: list[Any] = _as_list(callbacks)
         for callback in self.items:
-            if isinstance(callback, type):
-                raise ConfigError(f"A callback is an object, not a class. Give {callback.__name__}().")
-            methods = [name for name in dir(callback) if name.startswith("on_")]
-            unknown = [name for name in methods if name not in HOOKS and callable(getattr(callback, name))]
-            if unknown or not methods:
-                fault = f"has {unknown[0]}, which is never called" if unknown else "has no hook"
-                raise ConfigError(f"The callback {callback!r} {fault}. The hooks are {', '.join(HOOKS)}.")
+            _check_hooks(callback)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Callbacks, ()
+        return Callbacks, ()  # the other ranks get an empty set, so a callback need not be picklable
 
     def call(self, hook: str, run: RunInfo, *arguments: Any) -> None:
         for callback in self.items:
             if method := getattr(callback, hook, None):
                 method(run, *arguments)
+
+
+def _as_list(callbacks: Any) -> list[Any]:
+    """Take None, one callback, or several."""
+    if callbacks is None:
+        return []
+    if isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping):
+        return list(callbacks)
+    return [callbacks]
+
+
+def _check_hooks(callback: Any) -> None:
+    """Refuse a callback whose misspelt hook would never be called."""
+    if isinstance(callback, type):
+        raise ConfigError(f"A callback is an object, not a class. Give {callback.__name__}().")
+    known = f"The hooks are {', '.join(HOOKS)}."
+    methods = [name for name in dir(callback) if name.startswith("on_")]
+    if not methods:
+        raise ConfigError(f"The callback {callback!r} has no hook. {known}")
+    for name in methods:
+        if name not in HOOKS and callable(getattr(callback, name)):
+            raise ConfigError(f"The callback {callback!r} has {name}, which is never called. {known}")

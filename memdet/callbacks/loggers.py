@@ -26,15 +26,19 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker(Callback, ABC):
-    """Nothing here can end a run: a failure is logged once, and a later call tries again."""
+    """A callback that sends metrics to an experiment tracker.
+
+    Nothing here can end a run: a failure is logged once, and a later call tries again.
+    """
 
     name: ClassVar[str]
     is_local: ClassVar[bool] = False  # whether all that it is given stays in the run's folder
 
     def __init__(self, log_images: bool = False) -> None:
         self._takes_pictures = log_images or self.is_local
-        self._is_open = self._has_warned = False
-        self._paused_until: dict[bool, float] = {}  # for files, and for all else
+        self._is_open = False
+        self._has_warned = False
+        self._paused_until: dict[str, float] = {}  # for "files" and for "metrics"
         self._sent: dict[Path, int] = {}  # pictures, with the time at which each was written
 
     @abstractmethod
@@ -59,8 +63,11 @@ class Tracker(Callback, ABC):
 
     def on_log(self, run: RunInfo, metrics: Mapping[str, Any]) -> None:
         names = self.own_names(metrics)
-        finite = {names[name]: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
-        self._try(run, partial(self.scalars, max(run.step - 1, 0), finite))
+        finite = {}
+        for name, value in metrics.items():
+            if value is not None and math.isfinite(value):
+                finite[names[name]] = value
+        self._try(run, partial(self.scalars, _iteration_of(run), finite))
 
     def on_test(self, run: RunInfo, scores: Mapping[str, float | None]) -> None:
         self.on_log(run, {f"test/{name}": score for name, score in scores.items()})
@@ -77,29 +84,44 @@ class Tracker(Callback, ABC):
 
     def _new_pictures(self, run: RunInfo) -> None:
         for kind in (Path(SAMPLE_FILE).parent.name, PREDICTIONS_FOLDER):
-            for number, path in enumerate(sorted((run.folder / kind).glob("*.jpg"))[:MOST_PICTURES], 1):
-                if self._sent.get(path) != (written := path.stat().st_mtime_ns):
-                    self.picture(max(run.step - 1, 0), f"{kind}/{number}", path)
-                    self._sent[path] = written
+            paths = sorted((run.folder / kind).glob("*.jpg"))[:MOST_PICTURES]
+            for number, path in enumerate(paths, start=1):
+                written_at = path.stat().st_mtime_ns
+                if self._sent.get(path) != written_at:
+                    self.picture(_iteration_of(run), f"{kind}/{number}", path)
+                    self._sent[path] = written_at
 
     def _try(self, run: RunInfo, work: Callable[[], None], files: bool = False) -> None:
-        files &= self._is_open  # they often go to a store of their own, whose failure must not hold up the metrics
-        if time.monotonic() < self._paused_until.get(files, 0):
+        """Do the work, opening the record first if need be. After a failure, do nothing of its kind for a while."""
+        # Files often go to a store of their own, whose failure must not hold up the metrics.
+        kind = "files" if files and self._is_open else "metrics"
+        if time.monotonic() < self._paused_until.get(kind, 0):
             return
         try:
             if not self._is_open:
-                record_id = self.open(run, read_tracker_ids(run.folder).get(self.name) if run.resumed_at else None)
-                self._is_open = True
-                if record_id:
-                    write_tracker_id(run.folder, self.name, record_id)
+                self._open_record(run)
             work()
         except Exception as error:
-            self._paused_until[files] = time.monotonic() + PAUSE_SECONDS
-            if not self._has_warned:
-                way_out = f" Run `pip install {self.name}`." if isinstance(error, ModuleNotFoundError) else ""
-                cause = f"{type(error).__name__}: {error}"
-                logger.warning("Could not log to %s (%s). Training goes on.%s", self.name, cause, way_out)
-            self._has_warned = True
+            self._paused_until[kind] = time.monotonic() + PAUSE_SECONDS
+            self._warn_once(error)
+
+    def _open_record(self, run: RunInfo) -> None:
+        earlier_id = None
+        if run.resumed_at:
+            earlier_id = read_tracker_ids(run.folder).get(self.name)
+        record_id = self.open(run, earlier_id)
+        self._is_open = True
+        if record_id:
+            write_tracker_id(run.folder, self.name, record_id)
+
+    def _warn_once(self, error: Exception) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
+        message = f"Could not log to {self.name} ({type(error).__name__}: {error}). Training goes on."
+        if isinstance(error, ModuleNotFoundError):
+            message += f" Run `pip install {self.name}`."
+        logger.warning(message)
 
 
 class TensorBoard(Tracker):
@@ -160,7 +182,8 @@ class MLflow(Tracker):
         from mlflow.entities import Param
         from mlflow.environment_variables import MLFLOW_EXPERIMENT_NAME
 
-        self.client = client = MlflowClient()
+        client = MlflowClient()
+        self.client = client
         self.id = earlier_id or self.id  # an attempt that failed halfway has made the record already
         if self.id:
             client.update_run(self.id, "RUNNING")
@@ -186,8 +209,13 @@ class MLflow(Tracker):
             self.client.log_image(self.id, image, artifact_file=f"{name}.jpg")
 
     def close(self, error: BaseException | None) -> None:
-        ending = "FAILED" if isinstance(error, Exception) else "KILLED"  # by Ctrl-C or SIGTERM
-        self.client.set_terminated(self.id, "FINISHED" if error is None else ending)
+        if error is None:
+            status = "FINISHED"
+        elif isinstance(error, Exception):
+            status = "FAILED"
+        else:  # Ctrl-C or SIGTERM
+            status = "KILLED"
+        self.client.set_terminated(self.id, status)
 
 
 class WeightsAndBiases(Tracker):
@@ -240,6 +268,11 @@ class WeightsAndBiases(Tracker):
 TRACKERS: dict[str, type[Tracker]] = {each.name: each for each in (TensorBoard, MLflow, WeightsAndBiases)}
 
 
+def _iteration_of(run: RunInfo) -> int:
+    """Return the number of the last step that is done, counting from 0."""
+    return max(run.step - 1, 0)
+
+
 def _name_of(run: RunInfo) -> str:
     return last_name(str(run.folder.resolve())) or PROJECT
 
@@ -247,5 +280,8 @@ def _name_of(run: RunInfo) -> str:
 def _flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in node.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat

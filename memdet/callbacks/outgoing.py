@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any
 
 # From the start of a URL, or of a path that leads out of the working folder, to the end: it may hold spaces.
-PATH = re.compile(r"(?<![\w.\\/])(?:\w+://|[A-Za-z]:(?=[\\/])|~[\w.-]*(?=[\\/])|\.\.(?=[\\/])|(?=[\\/]\S)).*", re.S)
+PATH = re.compile(
+    r"""
+    (?<![\w.\\/])            # not in the middle of a relative path
+    (?: \w+://               # a URL
+      | [A-Za-z]:(?=[\\/])   # a drive
+      | ~[\w.-]*(?=[\\/])    # a home folder
+      | \.\.(?=[\\/])        # a parent folder
+      | (?=[\\/]\S)          # the root
+    ).*
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 NOT_FOR_MLFLOW = re.compile(r"[^\w\-. ]|\.$|^\.")
 MOST_NAME_LETTERS = 200  # MLflow takes 250
 
@@ -38,7 +49,10 @@ def mlflow_names(names: Iterable[str]) -> dict[str, str]:
     """Give each name one of its own that MLflow takes: a plain path, which may become a file's name on Windows."""
     plain = {name: _plain(name) for name in names}
     uses = Counter(name.casefold() for name in plain.values())
-    return {name: own if uses[own.casefold()] == 1 else _spelt_out(name) for name, own in plain.items()}
+    for name, plain_name in plain.items():
+        if uses[plain_name.casefold()] > 1:
+            plain[name] = _spelt_out(name)
+    return plain
 
 
 def _plain(name: str) -> str:
@@ -49,10 +63,11 @@ def _plain(name: str) -> str:
 def _spelt_out(name: str) -> str:
     """Tell `crack <5mm` from `crack >5mm` by words. A checksum tells apart what still looks alike."""
     task, slash, rest = name.partition("/")
-    task, rest = (NOT_FOR_MLFLOW.sub(lambda sign: f"_{_words_for(sign[0])}_", part) for part in (task, rest))
+    spelt_out = slash.join(NOT_FOR_MLFLOW.sub(_words_for, part) for part in (task, rest))
     checksum = zlib.crc32(name.encode(errors="backslashreplace"))
-    return f"{(task + slash + rest)[:MOST_NAME_LETTERS]} {checksum:08x}"
+    return f"{spelt_out[:MOST_NAME_LETTERS]} {checksum:08x}"
 
 
-def _words_for(sign: str) -> str:
-    return unicodedata.name(sign, "").lower().removesuffix(" sign")
+def _words_for(sign: re.Match[str]) -> str:
+    words = unicodedata.name(sign[0], "").lower().removesuffix(" sign")
+    return f"_{words}_"

@@ -22,16 +22,16 @@ class LostContactError(MemdetError):
 
 @dataclass(frozen=True)
 class Communicator:
-    """Every rank must call the same methods in the same order.
+    """One rank's link to the others. A rank is one process, with one GPU.
 
-    Each starts with `all_gather`. So a rank that has failed always finds the others waiting in one, wherever they
-    are, and can hand them its error in place of a value.
+    Every rank must call the same methods in the same order. Each method starts with `all_gather`. So a rank that
+    has failed always finds the others waiting in one, wherever they are, and can hand them its error.
     """
 
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0  # on this machine
-    local_size: int = 1
+    local_size: int = 1  # the ranks on this machine
     has_nccl: bool = False
 
     @property
@@ -53,14 +53,16 @@ class Communicator:
         if self.world_size == 1:
             return [value]
         self.all_gather(None)
-        values: list[Any] = [None] * self.world_size if self.is_main else []
+        values: list[Any] | None = [None] * self.world_size if self.is_main else None
         with self._in_contact():
-            dist.gather_object(value, values or None)
-        return values
+            dist.gather_object(value, values)
+        return values or []
 
     def on_main(self, work: Callable[[], Value]) -> Value:
         """Call `work` on the main rank, and return its result on every rank."""
-        held: list[Any] = [work() if self.is_main else None]
+        held: list[Any] = [None]  # torch broadcasts objects by filling in a list
+        if self.is_main:
+            held[0] = work()
         if self.world_size > 1:
             self.all_gather(None)
             with self._in_contact():
@@ -86,7 +88,8 @@ class Communicator:
         try:
             yield
         except MemdetError as error:
-            if not isinstance(error, LostContactError) and not hasattr(error, "failed_rank"):
+            is_shared_already = hasattr(error, "failed_rank")
+            if not isinstance(error, LostContactError) and not is_shared_already:
                 self._exchange(error)
                 error.failed_rank = self.rank  # type: ignore[attr-defined]
             raise
@@ -104,19 +107,24 @@ class Communicator:
         if self.world_size == 1:
             return
         buckets = list(_buckets(tensors))
-        on_cards = self.all_gather([all(tensor.is_cuda for tensor in bucket) for bucket in buckets])
-        for bucket, *is_on_card in zip(buckets, *on_cards, strict=True):
-            if self.has_nccl and all(is_on_card):  # one rank alone may keep its gradients on the host
+        # One rank alone may keep its gradients on the host, so the ranks first agree on the way for each bucket.
+        on_card_by_rank = self.all_gather([all(tensor.is_cuda for tensor in bucket) for bucket in buckets])
+        for index, bucket in enumerate(buckets):
+            if self.has_nccl and all(on_card[index] for on_card in on_card_by_rank):
                 with self._in_contact():
                     for tensor in bucket:  # one by one, since a flat copy would take memory that the plan does not know
                         collective(tensor.detach())
-                continue
-            # On Windows, gloo kills the process that hands it a CUDA tensor.
-            flat = torch.cat([tensor.cpu().flatten() for tensor in bucket])
-            with self._in_contact():
-                collective(flat)
-            for tensor, piece in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-                tensor.copy_(piece.view(tensor.shape))
+            else:
+                self._through_the_host(bucket, collective)
+
+    def _through_the_host(self, bucket: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+        """Run a collective on a copy in RAM. On Windows, gloo kills the process that hands it a CUDA tensor."""
+        flat = torch.cat([tensor.cpu().flatten() for tensor in bucket])
+        with self._in_contact():
+            collective(flat)
+        pieces = flat.split([tensor.numel() for tensor in bucket])
+        for tensor, piece in zip(bucket, pieces, strict=True):
+            tensor.copy_(piece.view(tensor.shape))
 
     @contextmanager
     def _in_contact(self) -> Iterator[None]:
@@ -134,19 +142,23 @@ ALONE = Communicator()
 
 def explain(error: Exception) -> str:
     """Return the backend's complaint without its C++ stack. NCCL gives the cause below the first line."""
-    text = " ".join(str(error).partition("Exception raised from")[0].partition(". This is typically")[0].split())
+    text, _, _ = str(error).partition("Exception raised from")
+    text, _, _ = text.partition(". This is typically")
+    text = " ".join(text.split())
     if "/dev/shm" in text or "shared memory" in text:
         text += "\n/dev/shm is too small. In Docker, where it has 64 MB, add --shm-size=8g or --ipc=host."
     return text
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """Group tensors in their order, so that each group has one dtype, and fits BUCKET_BYTES if its tensors do."""
     bucket: list[Tensor] = []
     held_bytes = 0
     for tensor in tensors:
         if bucket and (held_bytes + tensor.nbytes > BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
             yield bucket
-            bucket, held_bytes = [], 0
+            bucket = []
+            held_bytes = 0
         bucket.append(tensor)
         held_bytes += tensor.nbytes
     if bucket:

@@ -46,7 +46,9 @@ class Machines:
             if not isinstance(count, int) or count < 1:
                 raise ConfigError(f"{flag} is {count!r}, but takes a whole number of at least 1.")
         if self.machine_rank not in range(self.num_machines):
-            raise ConfigError(f"--machine-rank is {self.machine_rank!r}, but counts from 0 to --num-machines less one.")
+            raise ConfigError(
+                f"--machine-rank is {self.machine_rank!r}, but it must lie from 0 to {self.num_machines - 1}."
+            )
 
     def comm_of(self, local_rank: int) -> Communicator:
         rank = self.machine_rank * self.num_gpus + local_rank
@@ -69,15 +71,24 @@ def launch(work: Callable[[Communicator], Result], machines: Machines) -> Result
 
 
 def _comm_from_torchrun(machines: Machines) -> Communicator | None:
+    """Return this process's place, if torchrun has started it as one of several."""
     if not {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= set(os.environ):
         return None
-    rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    size = int(os.environ["WORLD_SIZE"])
     if machines.comm_of(0).world_size not in (1, size):
         raise ConfigError(f"torchrun has started {size} processes already. Leave out --num-gpus and --num-machines.")
-    return Communicator(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size))) if size > 1 else None
+    if size == 1:
+        return None
+    return Communicator(
+        rank=int(os.environ["RANK"]),
+        world_size=size,
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        local_size=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+    )
 
 
 def _take_part(work: Callable[[Communicator], Result], comm: Communicator, rendezvous: Rendezvous) -> Result:
+    """Join the other ranks, and do the work with this rank's share of the CPU's threads."""
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(threads // comm.local_size, 1))
@@ -90,7 +101,7 @@ def _take_part(work: Callable[[Communicator], Result], comm: Communicator, rende
 
 @contextmanager
 def _other_ranks(work: Callable[[Communicator], object], machines: Machines, rendezvous: Rendezvous) -> Iterator[None]:
-    """Start them, and wait until each has imported what it needs. None outlives this block."""
+    """Start this machine's other ranks, and wait until each has its imports. None outlives this block."""
     try:
         parcel = pickle.dumps(work), _packed_datasets(), torch.get_default_dtype()
     except UNPICKLABLE as error:
@@ -101,13 +112,16 @@ def _other_ranks(work: Callable[[Communicator], object], machines: Machines, ren
     processes: dict[int, BaseProcess] = {}
     with ExitStack() as stack:
         readiness = []
-        for comm in map(machines.comm_of, range(1, machines.num_gpus)):
-            ours, theirs = context.Pipe(duplex=False)
-            readiness.append(stack.enter_context(ours))
-            with theirs:
-                processes[comm.rank] = context.Process(target=_serve, args=(comm, rendezvous, theirs, *parcel))
-                processes[comm.rank].start()
-            stack.callback(_end, processes[comm.rank])
+        for local_rank in range(1, machines.num_gpus):
+            comm = machines.comm_of(local_rank)
+            receiver, sender = context.Pipe(duplex=False)
+            readiness.append(stack.enter_context(receiver))
+            with sender:  # closed here, so that the receiver notices if the rank dies
+                process: BaseProcess = context.Process(target=_serve, args=(comm, rendezvous, sender, *parcel))
+                process.start()
+            processes[comm.rank] = process
+            stack.callback(_end, process)
+
         try:
             for process, connection in zip(processes.values(), readiness, strict=True):
                 await_greeting(process, connection)
@@ -135,7 +149,9 @@ def _explain_deaths(processes: Mapping[int, BaseProcess]) -> str | None:
                 'Put its work under `if __name__ == "__main__":`.'
             )
         if process.exitcode:
-            paging = f" (error {PAGING_FILE_TOO_SMALL}: enlarge the paging file)" if sys.platform == "win32" else ""
+            paging = ""
+            if sys.platform == "win32":
+                paging = f" (error {PAGING_FILE_TOO_SMALL}: enlarge the paging file)"
             return (
                 f"Rank {rank} died with status {process.exitcode}. If it printed no error, the usual cause is too "
                 f"little RAM{paging}. --resume goes on from the last checkpoint."
@@ -151,6 +167,7 @@ def _serve(
     datasets: dict[str, bytes | None],
     dtype: torch.dtype,
 ) -> None:
+    """The main function of a rank that `_other_ranks` has started."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
     threading.Thread(target=exit_with_parent, daemon=True).start()
     torch.set_default_dtype(dtype)
@@ -167,6 +184,7 @@ def _serve(
 
 
 def _packed_datasets() -> dict[str, bytes | None]:
+    """Pickle each registered dataset for the other ranks. One that cannot be pickled gets None."""
     packed: dict[str, bytes | None] = dict.fromkeys(registrations())
     for name, registration in registrations().items():
         with suppress(*UNPICKLABLE):
@@ -175,7 +193,10 @@ def _packed_datasets() -> dict[str, bytes | None]:
 
 
 def _unpack_datasets(packed: Mapping[str, bytes | None]) -> None:
-    """One that could not travel is an error only if the run uses it, and importing the script did not register it."""
+    """Register the main rank's datasets in this process.
+
+    One that could not be sent is an error only if the run uses it, and importing the script did not register it.
+    """
     for name, pickled in packed.items():
         registrations().setdefault(name, Registration(partial(_refuse_dataset, name)))
         with suppress(AttributeError, ImportError):  # such as a function of a notebook

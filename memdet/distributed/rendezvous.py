@@ -59,11 +59,9 @@ def joined(comm: Communicator, rendezvous: Rendezvous) -> Iterator[Communicator]
     if comm.local_rank == 0 and comm.world_size > comm.local_size:
         logger.warning("Waiting for the other machines at %s.", rendezvous.url)
     try:
-        place: dict[str, Any] = (
-            {"store": dist.FileStore(rendezvous.file, comm.world_size)}
-            if rendezvous.file
-            else {"init_method": rendezvous.url}
-        )
+        place: dict[str, Any] = {"init_method": rendezvous.url}
+        if rendezvous.file:
+            place = {"store": dist.FileStore(rendezvous.file, comm.world_size)}
         with _on_loopback(comm.world_size == comm.local_size):
             dist.init_process_group(backend, rank=comm.rank, world_size=comm.world_size, timeout=PATIENCE, **place)
     except (RuntimeError, ValueError) as error:
@@ -77,8 +75,14 @@ def joined(comm: Communicator, rendezvous: Rendezvous) -> Iterator[Communicator]
 
 @contextmanager
 def _on_loopback(wanted: bool) -> Iterator[None]:
-    """Left alone, gloo listens on the address of the machine's name, which may not resolve and is open to others."""
-    names = [name for name, found in psutil.net_if_addrs().items() if any(a.address == "127.0.0.1" for a in found)]
+    """Keep gloo on the loopback interface for this block.
+
+    Left alone, it listens on the address of the machine's name, which may not resolve and is open to others.
+    """
+    names = []
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == "127.0.0.1" for each in addresses):
+            names.append(name)
     if not wanted or not names or INTERFACE_VARIABLE in os.environ:
         yield
         return

@@ -15,6 +15,8 @@ from memdet.data.loading.sampling import deal
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's part of the optimizer's state, out of `count` parts."""
+
     index: int | None = 0  # None for the largest, which is the one to plan for
     count: int = 1
 
@@ -25,9 +27,9 @@ class Shard:
 
     def owned(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         shares = self.shares(parameters)
-        return (
-            max(shares, key=lambda share: sum(map(Tensor.numel, share))) if self.index is None else shares[self.index]
-        )
+        if self.index is None:
+            return max(shares, key=lambda share: sum(parameter.numel() for parameter in share))
+        return shares[self.index]
 
 
 WHOLE = Shard()
@@ -40,7 +42,8 @@ def leave_to_others(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     def hide(*_: object) -> None:
         for parameter in parameters:
             if parameter.grad is not None:
-                hidden[parameter], parameter.grad = parameter.grad, None
+                hidden[parameter] = parameter.grad
+                parameter.grad = None
 
     def restore(*_: object) -> None:
         while hidden:

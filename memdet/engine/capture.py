@@ -19,13 +19,16 @@ from memdet.execution import DTYPES, Execution, StaticFunction
 
 @dataclass(frozen=True)
 class Layout:
+    """What a buffer needs to stand in for a tensor."""
+
     shape: torch.Size
     dtype: torch.dtype
     order: list[int]  # the dimensions as they lie in memory, outermost first
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(tensor.shape, tensor.dtype, sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        return cls(tensor.shape, tensor.dtype, order)
 
     def over(self, block: Tensor) -> Tensor:
         """Return a tensor of this layout at the start of a flat block."""
@@ -63,9 +66,11 @@ class Buffers:
         self.blocks: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def like(self, role: str, layouts: Sequence[Layout]) -> list[Tensor]:
+        """Return a buffer for each layout. Those with the same `role` and place in the list share their memory."""
         tensors = []
         for index, layout in enumerate(layouts):
-            key, size = (role, index, layout.dtype), layout.shape.numel()
+            key = (role, index, layout.dtype)
+            size = layout.shape.numel()
             if key not in self.blocks or len(self.blocks[key]) < size:  # earlier graphs keep the old one
                 self.blocks[key] = torch.empty(size, dtype=layout.dtype, device=self.device)
             tensors.append(layout.over(self.blocks[key]))
@@ -76,7 +81,9 @@ class StaticPart:
     """The work that the two graphs hold. The planner traces it, to learn their memory."""
 
     def __init__(self, call: StaticCall, slots: Sequence[Slot], buffers: Buffers) -> None:
-        self.call, self.slots, self.device = call, slots, buffers.device
+        self.call = call
+        self.slots = slots
+        self.device = buffers.device
         self.inputs = buffers.like("input", call.inputs)
         self.outputs = buffers.like("output", call.outputs)
         self.output_gradients = buffers.like("gradient", call.outputs)
@@ -102,9 +109,10 @@ class Graph:
     """An `Execution.replay` that replays the captured part."""
 
     def __init__(self, part: StaticPart, pool: Any, stream: torch.cuda.Stream) -> None:
-        """Capture it. Nothing is computed, and all that it allocated goes back to the `pool`, for the next shape."""
+        """Capture the part. Nothing is computed, and all that it allocates goes back to the `pool`."""
         self.part = part
-        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self.forward = torch.cuda.CUDAGraph()
+        self.backward = torch.cuda.CUDAGraph()
         self.is_checked = False
         self._anchor = torch.empty(0, device=part.device, requires_grad=True)  # makes autograd call `backward`
         with torch.cuda.stream(stream):
@@ -118,6 +126,8 @@ class Graph:
 
 
 class _Replay(torch.autograd.Function):
+    """Joins the two graphs to autograd, as one operator of the pass around them."""
+
     @staticmethod
     def forward(context: Any, graph: Graph, anchor: Tensor) -> tuple[Tensor, ...]:
         context.graph = graph

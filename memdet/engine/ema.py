@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from memdet.engine.offload import HostMemory, Transfers
+from memdet.engine.host_memory import HostMemory
+from memdet.engine.transfers import Transfers, buckets
 
 AVERAGE_LABEL = "weights/averaged"  # in a plan's breakdown
 RAMP_STEPS = 10  # as in TensorFlow's ExponentialMovingAverage
@@ -22,7 +23,9 @@ class EMA:
     """
 
     def __init__(self, model: nn.Module, decay: float, on_device: bool) -> None:
-        self.decay, self.on_device, self.updates = decay, on_device, 0
+        self.decay = decay
+        self.on_device = on_device
+        self.updates = 0
         self._parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._transfers: Transfers | None = None  # only between a card and the host
         self._place(self._parameters)
@@ -43,7 +46,7 @@ class EMA:
         # The decay starts low, or a short run's average would be mostly its first weights.
         decay = min(self.decay, (1 + self.updates) / (RAMP_STEPS + self.updates))
         if self._transfers:
-            for bucket in self._transfers.buckets(self._parameters):
+            for bucket in buckets(self._parameters, self._transfers.bucket_bytes):
                 on_host = [self._averages[parameter] for parameter in bucket]
                 self._transfers.submit(on_host, partial(self._update_copies, bucket, decay))
             self._transfers.drain()
@@ -78,22 +81,29 @@ class EMA:
     @torch.no_grad()
     def _place(self, values: Sequence[Tensor]) -> None:
         """Make room for the averages, and start them at `values`."""
-        device, dtype = values[0].device, torch.promote_types(values[0].dtype, torch.float32)
+        device = values[0].device
+        dtype = torch.promote_types(values[0].dtype, torch.float32)  # at least fp32
         if self.on_device or device.type == "cpu":
             sizes = [value.numel() for value in values]
             pieces = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)
             places = [piece.view(value.shape) for piece, value in zip(pieces, values, strict=True)]
         else:
-            self._memory, self._transfers = HostMemory(device), Transfers.for_parameters(values)
-            places = self._memory.zeros_like([torch.empty(value.shape, dtype=dtype, device="meta") for value in values])
+            self._memory = HostMemory(device)
+            self._transfers = Transfers.for_parameters(values)
+            patterns = [torch.empty(value.shape, dtype=dtype, device="meta") for value in values]
+            places = self._memory.zeros_like(patterns)
         for place, value in zip(places, values, strict=True):
             place.copy_(value)
         self._averages = dict(zip(self._parameters, places, strict=True))
 
 
 def _mix_in(parameters: Sequence[Tensor], averages: list[Tensor], decay: float) -> None:
-    get_ema_multi_avg_fn(decay)(averages, [parameter.to(averages[0].dtype) for parameter in parameters], None)
+    """Set each average to decay * average + (1 - decay) * parameter."""
+    update_all = get_ema_multi_avg_fn(decay)
+    update_all(averages, [parameter.to(averages[0].dtype) for parameter in parameters], None)
 
 
 def average_bytes(model: nn.Module) -> int:
-    return sum(p.numel() * max(p.element_size(), 4) for p in model.parameters() if p.requires_grad)
+    """Return the memory that the averages take. They are in fp32 at least."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return sum(parameter.numel() * max(parameter.element_size(), torch.float32.itemsize) for parameter in trained)

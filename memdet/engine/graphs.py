@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from memdet.engine.capture import Buffers, Graph, StaticPart, Watcher
-from memdet.engine.working_weights import Slot, batched_slots, slots_of
+from memdet.engine.working_weights import Slot, slots_of
 from memdet.execution import Execution, MemorySettings, Precision
 from memdet.memory.limit import is_out_of_memory
 from memdet.models.protocol import Trainable
@@ -49,14 +49,16 @@ def why_no_graphs(model: Trainable, memory: MemorySettings, compiled: bool) -> s
 
 
 class Graphs:
-    def __init__(self, model: Trainable) -> None:
+    """Runs passes, by a graph where their shape has one. `slots` are the weights that a plain pass casts together."""
+
+    def __init__(self, model: Trainable, slots: Sequence[Slot]) -> None:
         static = model.static_module()
         assert static is not None
         self.model = model
         self._static_slots = slots_of(static, model.half_modules())
-        self._slots = batched_slots(model)
-        inside = set(static.modules())
-        self._other_slots = [slot for slot in self._slots if slot.module not in inside]
+        self._slots = slots
+        static_modules = set(static.modules())
+        self._other_slots = [slot for slot in slots if slot.module not in static_modules]
         self._parameters = list(static.parameters())
         self._stream = torch.cuda.Stream(model.device)
         self._captured_addresses: list[tuple[int, int]] = []
@@ -99,14 +101,20 @@ class Graphs:
         return self.model.batch_key(samples[0]), len(samples)
 
     def _addresses(self) -> list[tuple[int, int]]:
-        """Return where the weights and the trained ones' gradients lie."""
-        return [
-            (each.data_ptr(), each.grad.data_ptr() if each.requires_grad and each.grad is not None else 0)
-            for each in self._parameters
-        ]
+        """Return where each weight and its gradient lie in memory. A graph is valid only while they stay there."""
+        addresses = []
+        for parameter in self._parameters:
+            gradient_address = 0
+            if parameter.requires_grad and parameter.grad is not None:
+                gradient_address = parameter.grad.data_ptr()
+            addresses.append((parameter.data_ptr(), gradient_address))
+        return addresses
 
     def _has_room(self) -> bool:
-        return len(self._graphs) < MOST_SHAPES and torch.cuda.mem_get_info(self.model.device)[0] >= LEAST_FREE_BYTES
+        if len(self._graphs) >= MOST_SHAPES:
+            return False
+        free_bytes, _ = torch.cuda.mem_get_info(self.model.device)
+        return free_bytes >= LEAST_FREE_BYTES
 
     def _capture(self, watcher: Watcher, may_retry: bool = True) -> Graph:
         if len(watcher.calls) != 1:
@@ -137,22 +145,27 @@ class Graphs:
         """Raise if the graph differs from the plain pass. Return False if that overflowed, and so proves nothing."""
         trained = {name: each.grad for name, each in self.model.named_parameters() if each.grad is not None}
         gradients = list(trained.values())
+
         torch._foreach_zero_(gradients)
         plain = run_pass(samples, replace(execution, replay=Watcher()), self._slots)
-        norms = torch.stack(torch._foreach_norm(gradients))
+        gradient_norms = torch.stack(torch._foreach_norm(gradients))  # (parameters,)
+
         torch._foreach_neg_(gradients)  # the replay adds to this, so the difference needs no second copy
         replayed = self._replay(graph, samples, execution, run_pass)
-        differences = torch.stack(torch._foreach_norm(gradients))
+        gradient_differences = torch.stack(torch._foreach_norm(gradients))  # (parameters,)
 
-        losses = torch.stack(list(plain.values()))
-        sizes = torch.cat([_with_floor(losses.abs()), _with_floor(norms)])
-        differences = torch.cat([(torch.stack(list(replayed.values())) - losses).abs(), differences])
-        sizes, differences = torch.stack([sizes, differences]).cpu()
+        plain_losses = torch.stack(list(plain.values()))  # (losses,)
+        loss_differences = (torch.stack(list(replayed.values())) - plain_losses).abs()
+        sizes = torch.cat([_with_floor(plain_losses.abs()), _with_floor(gradient_norms)])
+        differences = torch.cat([loss_differences, gradient_differences])
+        sizes, differences = torch.stack([sizes, differences]).cpu()  # in one transfer
         if not sizes.isfinite().all():
             return False
-        names = [*plain, *(f"the gradient of {name}" for name in trained)]
+
+        names = list(plain) + [f"the gradient of {name}" for name in trained]
+        tolerance = TOLERANCES[execution.target.precision]
         for name, size, difference in zip(names, sizes.tolist(), differences.tolist(), strict=True):
-            if not difference <= TOLERANCES[execution.target.precision] * size:  # NaN too
+            if not difference <= tolerance * size:  # written so, NaN fails too
                 raise GraphError(f"in a replay, {name} differed from the plain step's")
         return True
 
@@ -162,4 +175,7 @@ def _with_floor(sizes: Tensor) -> Tensor:
 
 
 def _cause(error: Exception) -> str:
-    return "memory ran out" if is_out_of_memory(error) else str(error).strip().partition("\n")[0]
+    if is_out_of_memory(error):
+        return "memory ran out"
+    first_line, _, _ = str(error).strip().partition("\n")
+    return first_line

@@ -47,19 +47,24 @@ class RunLog(logging.Handler):
 
     def write_to(self, folder: Path | None) -> None:
         """Start log.txt, with all that has been logged so far."""
-        lines, self._early_lines = self._early_lines, None
-        self.files = LogFiles(folder) if folder and self.comm.is_main else None
-        if self.files and lines:
-            self.files.append_text("\n".join(lines))
+        early_lines = self._early_lines
+        self._early_lines = None
+        self.files = None
+        if folder and self.comm.is_main:
+            self.files = LogFiles(folder)
+            if early_lines:
+                self.files.append_text("\n".join(early_lines))
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.comm.world_size > 1 and record.levelno >= logging.WARNING:
             self._warnings.append(record.getMessage())
             return
-        if not (self.console.is_terminal and getattr(record, "shown_by_bar", False)):
-            encoding = self.console.encoding
+        is_shown_by_bar = self.console.is_terminal and getattr(record, "shown_by_bar", False)
+        if not is_shown_by_bar:
+            encoding = self.console.encoding  # on Windows it may lack the letters of a class's name
+            printable = record.getMessage().encode(encoding, "backslashreplace").decode(encoding)
             with suppress(OSError):  # a closed terminal must not keep the run from being saved
-                self.console.print(record.getMessage().encode(encoding, "backslashreplace").decode(encoding))
+                self.console.print(printable)
         if self.files:
             self.files.append_text(self.format(record))
         elif self._early_lines is not None:
@@ -67,10 +72,12 @@ class RunLog(logging.Handler):
 
     def gather_warnings(self) -> None:
         """Log once what all ranks warned of, and the rest under their ranks. Every rank calls this."""
-        ranks, self._warnings = self.comm.all_gather(self._warnings), []
-        for rank, messages in enumerate(ranks):
+        warnings_by_rank = self.comm.all_gather(self._warnings)
+        self._warnings = []
+        for rank, messages in enumerate(warnings_by_rank):
             for message in messages:
-                if not all(message in others for others in ranks):
+                is_common = all(message in others for others in warnings_by_rank)
+                if not is_common:
                     logger.info("Rank %d: %s", rank, message)
                 elif rank == 0:
                     logger.info(message)
@@ -103,21 +110,36 @@ def log_table(rows: Mapping[str, str]) -> None:
 
 def with_caveat(scores: Mapping[str, float | None], on_training_images: bool) -> dict[str, float | None]:
     """Return scores for metrics.json and callbacks. They get one more key if they are on training images."""
-    return {**scores, "on_training_images": True} if on_training_images else dict(scores)
+    if on_training_images:
+        return {**scores, "on_training_images": True}
+    return dict(scores)
 
 
 def log_scores(
     heading: str, scores: Mapping[str, float | None], per_class: bool, on_training_images: bool = False
 ) -> None:
+    """Log a row of scores for each task, such as `bbox` and `segm`."""
+    scores_by_task: dict[str, dict[str, float | None]] = {}
+    for key, score in scores.items():
+        task, _, name = key.partition("/")
+        scores_by_task.setdefault(task, {})[name] = score
+
     logger.info(heading)
-    rows = {}
-    for task in dict.fromkeys(name.partition("/")[0] for name in scores):
-        own = {name.partition("/")[2]: score for name, score in scores.items() if name.startswith(f"{task}/")}
-        classes = [name for name in own if name.startswith("AP-")]
-        shown = [name for name in own if name in HEADLINE_SCORES]
-        shown += classes if per_class and len(classes) <= MOST_CLASSES_SHOWN else []
-        shown = shown or [name for name in own if "-" not in name]  # a detectron2 evaluator's, such as mIoU
-        rows[task] = "  ".join(f"{name} {'-' if own[name] is None else f'{own[name]:.1f}'}" for name in shown)
-    log_table(rows)
+    log_table({task: _score_row(task_scores, per_class) for task, task_scores in scores_by_task.items()})
     if on_training_images:
         logger.info("  %s", ON_TRAINING_IMAGES)
+
+
+def _score_row(scores: Mapping[str, float | None], per_class: bool) -> str:
+    shown = [name for name in scores if name in HEADLINE_SCORES]
+    by_class = [name for name in scores if name.startswith("AP-")]
+    if per_class and len(by_class) <= MOST_CLASSES_SHOWN:
+        shown += by_class
+    if not shown:  # a detectron2 evaluator's own scores, such as mIoU
+        shown = [name for name in scores if "-" not in name]
+
+    cells = []
+    for name in shown:
+        score = scores[name]
+        cells.append(f"{name} -" if score is None else f"{name} {score:.1f}")
+    return "  ".join(cells)

@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -35,14 +36,36 @@ logger = logging.getLogger(__name__)
 
 
 class DivergedError(Exception):
+    """The weights are broken: step after step has a gradient that is NaN or infinite."""
+
     STEPS = 10  # in a row, whose gradient is not finite
 
     def __init__(self, first_step: int) -> None:
         self.first_step = first_step
 
 
+@dataclass
+class UnreadStep:
+    """A step whose losses are still on the device. Reading them at every step would make the host wait."""
+
+    result: StepResult
+    seconds: float
+    data_seconds: float  # spent waiting for the loader
+    costliest_image: str
+
+
+@dataclass(frozen=True)
+class StepValues:
+    """One rank's results of a step, on the host."""
+
+    grad_norm: float
+    loss_scale: float
+    losses: dict[str, float]
+    costliest_image: str
+
+
 class Monitor:
-    """Every rank calls it, and the main rank, which alone has a `reporter` and `callbacks`, writes."""
+    """Every rank calls it. The main rank alone has a `reporter` and `callbacks`, and writes."""
 
     def __init__(
         self,
@@ -50,24 +73,30 @@ class Monitor:
         progress: Progress,
         log: RunLog,
         reporter: Reporter | None,
-        show: Callable[..., None],
+        show: Callable[..., None],  # updates the progress bar
         callbacks: Callbacks,
         run: RunInfo,
     ) -> None:
-        self.job, self.progress, self.log, self.reporter, self.show = job, progress, log, reporter, show
-        self.callbacks, self.run = callbacks, run
+        self.job = job
+        self.progress = progress
+        self.log = log
+        self.reporter = reporter
+        self.show = show
+        self.callbacks = callbacks
+        self.run = run
         self._step_seconds: deque[float] = deque(maxlen=TIMED_STEPS)
-        self._unread: list[tuple[StepResult, dict[str, float], str]] = []  # with its times and its costliest image
+        self._unread: list[UnreadStep] = []
         self._reported_at = time.monotonic()
 
     def tell(self, hook: str, *arguments: Any) -> None:
+        """Call this hook of every callback."""
         self.run.step = self.progress.steps
         self.callbacks.call(hook, self.run, *arguments)
 
     def after_step(self, result: StepResult, samples: list[Any], seconds: float, data_seconds: float) -> None:
         """Show what is known without asking the device."""
-        times = {"time": seconds, "data_time": data_seconds}
-        self._unread.append((result, times, self.job.describe(samples) if samples else ""))
+        costliest_image = self.job.describe(samples) if samples else ""
+        self._unread.append(UnreadStep(result, seconds, data_seconds, costliest_image))
         self._step_seconds.append(seconds)
         self.show(description=self._position(), completed=self.progress.steps, total=self.job.config.train.max_iter)
         if self.reporter:
@@ -76,60 +105,84 @@ class Monitor:
             self._write_report()
 
     def read_results(self) -> None:
-        """Fetch the losses and norms of the steps since the last call, in one transfer, and count the skipped ones."""
-        unread, self._unread = self._unread, []
+        """Fetch the losses and norms of the steps since the last call, and count the steps that were skipped."""
+        unread = self._unread
+        self._unread = []
         if not unread:
             return
-        started, results = time.perf_counter(), [result for result, _, _ in unread]
-        scalars = [value for each in results for value in (each.grad_norm, each.loss_scale, *each.losses.values())]
-        read = iter(torch.stack(scalars).tolist())
-        unread[-1][1]["time"] += time.perf_counter() - started  # the wait for the card
-        own = [(next(read), next(read), {name: next(read) for name in each.losses}, held) for each, _, held in unread]
-        steps = zip(unread, zip(*self.job.comm.all_gather(own), strict=True), strict=True)
-        for step, ((result, times, _), ranks) in enumerate(steps, self.progress.steps - len(unread) + 1):
-            (norm, scale, _, _), losses = ranks[0], Counter[str]()
-            for _, _, share, _ in ranks:
-                losses.update(share)
-            values = {"lr": result.lr, **times}
-            if math.isfinite(losses.total()):  # also of a step that is skipped, as fp16's first few are
-                values |= {"total_loss": losses.total(), **losses}
-            if math.isfinite(norm):
-                self.progress.bad_in_a_row = 0
-                values["grad_norm"] = norm
-            else:
-                self.progress.skipped_steps += 1
-                if scale <= 1 or not math.isfinite(losses.total()):  # otherwise fp16's scaler is finding its range
-                    self._count_bad_step(step, [held for *_, held in ranks if held])
-            for name, value in values.items():
-                self.progress.unlogged.setdefault(name, []).append(float(value))
+        started = time.perf_counter()
+        own_values = _read_from_device(unread)
+        unread[-1].seconds += time.perf_counter() - started  # the wait for the card belongs to these steps
+
+        values_by_rank = self.job.comm.all_gather(own_values)
+        first_step = self.progress.steps - len(unread) + 1
+        for index, step in enumerate(unread):
+            self._note_step(first_step + index, step, [values[index] for values in values_by_rank])
+
+    def _note_step(self, number: int, step: UnreadStep, ranks: list[StepValues]) -> None:
+        """Keep a step's metrics for the next line of the log."""
+        losses = Counter[str]()
+        for rank in ranks:
+            losses.update(rank.losses)
+        total_loss = losses.total()
+        grad_norm = ranks[0].grad_norm  # this and the loss scale are the same on all ranks
+
+        metrics = {"lr": step.result.lr, "time": step.seconds, "data_time": step.data_seconds}
+        if math.isfinite(total_loss):  # also of a step that is skipped, as fp16's first few are
+            metrics |= {"total_loss": total_loss, **losses}
+        if math.isfinite(grad_norm):
+            self.progress.bad_in_a_row = 0
+            metrics["grad_norm"] = grad_norm
+        else:
+            self.progress.skipped_steps += 1
+            scaler_is_finding_its_range = ranks[0].loss_scale > 1 and math.isfinite(total_loss)
+            if not scaler_is_finding_its_range:
+                self._count_bad_step(number, [rank.costliest_image for rank in ranks if rank.costliest_image])
+
+        for name, value in metrics.items():
+            self.progress.unlogged.setdefault(name, []).append(float(value))
 
     def log_metrics(self, recovery: Recovery) -> None:
         """Log the means of the steps since the last call."""
         self.read_results()
         self.log.gather_warnings()
+
         unlogged = self.progress.unlogged
-        values = {name: fmean(series) for name, series in unlogged.items()} | {"lr": unlogged["lr"][-1]}
-        values |= self._memory_use(recovery) | {"skipped_steps": self.progress.skipped_steps}
-        if per_epoch := self.job.steps_per_epoch:
-            values["epoch"] = self.progress.steps / per_epoch
+        metrics = {name: fmean(series) for name, series in unlogged.items()}
+        metrics["lr"] = unlogged["lr"][-1]
+        metrics |= self._memory_use(recovery)
+        metrics["skipped_steps"] = self.progress.skipped_steps
+        if self.job.steps_per_epoch:
+            metrics["epoch"] = self.progress.steps / self.job.steps_per_epoch
         unlogged.clear()
-        memory = f"RAM {format_size(psutil.Process().memory_info().rss)}"
-        if "peak_memory_bytes" in values:
-            memory = f"allocated {format_size(values['peak_memory_bytes'])}"
-        if "peak_reserved_bytes" in values:
-            memory += f", reserved {format_size(values['peak_reserved_bytes'])}"
-        speed, loss = self.job.settings.total_batch_size / values["time"], values.get("total_loss", math.nan)
-        status = f"loss {loss:.3f}  lr {values['lr']:.2e}  {speed:.3g} images/s  {memory}"
+
+        status = self._status(metrics)
         self.show(status=status)
         logger.info("%s  %s", self._position(), status, extra={"shown_by_bar": True})
-        self._record(values)
-        self.tell("on_log", values)
+        self._record(metrics)
+        self.tell("on_log", metrics)
+
+    def _status(self, metrics: Mapping[str, float]) -> str:
+        if "peak_memory_bytes" in metrics:
+            memory = f"allocated {format_size(metrics['peak_memory_bytes'])}"
+        else:
+            memory = f"RAM {format_size(psutil.Process().memory_info().rss)}"
+        if "peak_reserved_bytes" in metrics:
+            memory += f", reserved {format_size(metrics['peak_reserved_bytes'])}"
+        loss = metrics.get("total_loss", math.nan)
+        images_per_second = self.job.settings.total_batch_size / metrics["time"]
+        return f"loss {loss:.3f}  lr {metrics['lr']:.2e}  {images_per_second:.3g} images/s  {memory}"
 
     def after_validation(self, validation: Validation, is_new: bool, is_best: bool, is_final: bool) -> None:
+        """Show a validation's scores. It is not `is_new` if this step's scores have been recorded already."""
         self.log.gather_warnings()
-        heading = f"Validation after step {self.progress.steps}{', the best so far' if is_best else ''}:"
-        log_scores(heading, validation.scores, is_final, "val" in self.job.on_training_images)
-        scores = with_caveat(validation.scores, "val" in self.job.on_training_images)
+        on_training_images = "val" in self.job.on_training_images
+        heading = f"Validation after step {self.progress.steps}"
+        if is_best:
+            heading += ", the best so far"
+        log_scores(f"{heading}:", validation.scores, per_class=is_final, on_training_images=on_training_images)
+
+        scores = with_caveat(validation.scores, on_training_images)
         if is_new:
             self._record(scores)
         if self.reporter:
@@ -151,22 +204,30 @@ class Monitor:
 
     def _count_bad_step(self, step: int, images: list[str]) -> None:
         self.progress.bad_in_a_row += 1
-        logger.warning("Step %d was skipped: its gradient is not finite. It held %s.", step, " and ".join(images))
+        logger.warning("Step %d was skipped, as its gradient is not finite. It held %s.", step, " and ".join(images))
         if self.progress.bad_in_a_row >= DivergedError.STEPS:
             raise DivergedError(step - self.progress.bad_in_a_row + 1)
 
     def _position(self) -> str:
-        done, steps, per_epoch = self.progress.steps, self.job.config.train.max_iter, self.job.steps_per_epoch
-        epoch = f"  epoch {done / per_epoch:.1f}/{round(steps / per_epoch, 1):g}" if per_epoch else ""
-        return f"step {done}/{steps}{epoch}  ETA {timedelta(seconds=round((steps - done) * fmean(self._step_seconds)))}"
+        """Say how far the run is, as in `step 40/100  epoch 1.2/3  ETA 0:01:30`."""
+        done = self.progress.steps
+        steps = self.job.config.train.max_iter
+        position = f"step {done}/{steps}"
+        if per_epoch := self.job.steps_per_epoch:
+            position += f"  epoch {done / per_epoch:.1f}/{round(steps / per_epoch, 1):g}"
+        seconds_left = round((steps - done) * fmean(self._step_seconds))
+        return f"{position}  ETA {timedelta(seconds=seconds_left)}"
 
     def _memory_use(self, recovery: Recovery) -> dict[str, int]:
-        """Return the highest peaks and the smallest micro-batch of any rank, and with several each one's own."""
+        """Return the highest peaks and the smallest micro-batch of any rank. With several ranks, add each one's own."""
         own = recovery.meter.take_peaks() | {"micro_batch_size": recovery.memory.micro_batch_size}
         ranks = self.job.comm.all_gather(own)
-        use = {name: (min if name == "micro_batch_size" else max)(each.get(name, 0) for each in ranks) for name in own}
-        each = {f"{name}_rank{rank}": value for rank, peaks in enumerate(ranks) for name, value in peaks.items()}
-        return use | each if len(ranks) > 1 else use
+        use = {name: max(figures.get(name, 0) for figures in ranks) for name in own}
+        use["micro_batch_size"] = min(figures["micro_batch_size"] for figures in ranks)
+        if len(ranks) > 1:
+            for rank, figures in enumerate(ranks):
+                use |= {f"{name}_rank{rank}": value for name, value in figures.items()}
+        return use
 
     def _record(self, values: Mapping[str, Any]) -> None:
         if self.log.files:
@@ -181,23 +242,43 @@ class Monitor:
         self._reported_at = time.monotonic()
 
 
+def _read_from_device(steps: list[UnreadStep]) -> list[StepValues]:
+    """Fetch the scalars of all these steps in one transfer."""
+    scalars = []
+    for step in steps:
+        scalars += [step.result.grad_norm, step.result.loss_scale, *step.result.losses.values()]
+    numbers = iter(torch.stack(scalars).tolist())
+
+    values = []
+    for step in steps:
+        grad_norm = next(numbers)
+        loss_scale = next(numbers)
+        losses = {name: next(numbers) for name in step.result.losses}
+        values.append(StepValues(grad_norm, loss_scale, losses, step.costliest_image))
+    return values
+
+
 @contextmanager
 def monitoring(job: Job, model: Trainable, progress: Progress, log: RunLog, own: Callbacks) -> Iterator[Monitor]:
-    """The trackers come before the user's `own` callbacks, so that an error in one of those loses nothing."""
-    folder, config, steps = log.files.folder if log.files else Path(), to_plain(job.config), progress.steps
+    """Start the report, the progress bar, the trackers and the user's `own` callbacks, and end them with the block."""
+    config = to_plain(job.config)
     run = RunInfo(
-        folder,
-        recorded_sections(config),
-        job.classes,
-        model,
-        config["train"]["max_iter"],
-        job.steps_per_epoch,
-        steps,
-        steps,
+        folder=log.files.folder if log.files else Path(),
+        config=recorded_sections(config),
+        classes=job.classes,
+        model=model,
+        max_iter=config["train"]["max_iter"],
+        steps_per_epoch=job.steps_per_epoch,
+        resumed_at=progress.steps,
+        step=progress.steps,
     )
-    trackers = [TRACKERS[name](job.settings.log_images) for name in job.settings.loggers]
-    callbacks = Callbacks([*trackers, *own.items] if log.files else ())
-    reporter = Reporter(folder, job.classes, steps or None, job.on_training_images) if log.files else None
+    callbacks = Callbacks()
+    reporter = None
+    if log.files:  # which only the main rank has
+        trackers = [TRACKERS[name](job.settings.log_images) for name in job.settings.loggers]
+        callbacks = Callbacks([*trackers, *own.items])  # the trackers first, so that a user's error loses nothing
+        reporter = Reporter(run.folder, job.classes, progress.steps or None, job.on_training_images)
+
     try:
         with closing(reporter) if reporter else nullcontext(), log.bar() as show:
             callbacks.call("on_start", run)

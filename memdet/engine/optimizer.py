@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from memdet.config.lazy import TARGET, instantiate, target_of
 from memdet.distributed.sharding import WHOLE, Shard, leave_to_others
-from memdet.engine.offload import HostAdamW, HostGradients
+from memdet.engine.host_gradients import HostGradients
+from memdet.engine.offload import HostAdamW
 from memdet.errors import ConfigError
 from memdet.execution import OptimizerState
 from memdet.models.protocol import DetectionModel
@@ -32,22 +33,32 @@ def parameter_groups(
     """
     if layer_decay <= 0 or min(backbone_factor, decoder_factor) < 0:
         raise ConfigError(
-            "optimizer.params.layer_decay must be positive, and backbone_factor and decoder_factor not negative."
+            "optimizer.params.layer_decay must be positive, and backbone_factor and decoder_factor at least 0."
         )
     depths = {name: model.depth_of(name) for name, _ in model.named_parameters()}
-    after_last = 1 + max(depth or 0 for depth in depths.values())
+    head_depth = 1 + max(depth or 0 for depth in depths.values())
     undecayed = model.no_weight_decay()
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+
+    parameters_by_treatment: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        lr_factor = 1.0
         depth = depths[name]
-        factor = 1.0 if depth is None else backbone_factor * layer_decay ** (after_last - depth)
-        factor *= decoder_factor if ".decoder." in name else 1.0
-        if parameter.requires_grad:
-            groups.setdefault((factor, name not in undecayed), []).append(parameter)
-    return [
-        {"params": parameters, "lr": base_lr * factor, **({} if decays else {"weight_decay": 0.0})}
-        for (factor, decays), parameters in groups.items()
-    ]
+        if depth is not None:  # it belongs to the backbone
+            lr_factor = backbone_factor * layer_decay ** (head_depth - depth)
+        if ".decoder." in name:
+            lr_factor *= decoder_factor
+        has_weight_decay = name not in undecayed
+        parameters_by_treatment.setdefault((lr_factor, has_weight_decay), []).append(parameter)
+
+    groups = []
+    for (lr_factor, has_weight_decay), parameters in parameters_by_treatment.items():
+        group: dict[str, Any] = {"params": parameters, "lr": base_lr * lr_factor}
+        if not has_weight_decay:
+            group["weight_decay"] = 0.0
+        groups.append(group)
+    return groups
 
 
 def build_optimizer(
@@ -57,47 +68,72 @@ def build_optimizer(
     shard: Shard = WHOLE,
     offload_gradients: bool = False,
 ) -> Optimizer:
-    """Build the config's `optimizer`. Step 1 then needs as much memory as any other."""
+    """Build the config's `optimizer`, with its state and the gradients in place.
+
+    torch would allocate these during the first step. Done here, step 1 needs as much memory as any other.
+    """
     groups = instantiate(config.params, model=model)
-    is_adamw = target_of(config) is torch.optim.AdamW
-    if state != "fp32" and not is_adamw:
+    if state != "fp32" and target_of(config) is not torch.optim.AdamW:
         raise ConfigError(f"train.optimizer_state={state} needs the optimizer to be torch.optim.AdamW.")
     try:
-        if state == "8bit":
-            optimizer = _eight_bit_adamw(
-                groups, {key: instantiate(config[key]) for key in ADAM_ARGUMENTS if key in config}
-            )
-        elif state == "host":
-            optimizer = HostAdamW(
-                groups, **{str(key): instantiate(config[key]) for key in config if key not in (TARGET, "params")}
-            )
-        else:
-            # The unfused form on CUDA briefly holds another four bytes for every parameter.
-            fused = {"fused": True} if is_adamw and not {"fused", "foreach"} & set(config) else {}
-            optimizer = instantiate(config, params=groups, **fused)
+        optimizer = _construct(config, groups, state)
     except (ValueError, TypeError, IndexError) as error:
         raise ConfigError(f"The optimizer cannot be built from `optimizer`: {error}") from error
-    owned = set(shard.owned(trained_parameters(optimizer)))
-    if shard.count > 1:
-        leave_to_others(optimizer, [parameter for parameter in trained_parameters(optimizer) if parameter not in owned])
-    for group_index, group in enumerate(optimizer.param_groups):
+    for group in optimizer.param_groups:
         group["initial_lr"] = group["lr"]
-        is_fused_adamw = type(optimizer) is torch.optim.AdamW and group["fused"] and not group["amsgrad"]
-        for index, parameter in enumerate(group["params"]):
-            if parameter in owned and state == "8bit":
-                optimizer.init_state(group, parameter, group_index, index)  # type: ignore[attr-defined]
-            elif parameter in owned and is_fused_adamw:
-                optimizer.state[parameter] = _adam_state(parameter)
+
+    parameters = trained_parameters(optimizer)
+    owned = set(shard.owned(parameters))
+    if shard.count > 1:
+        leave_to_others(optimizer, [parameter for parameter in parameters if parameter not in owned])
+
     if isinstance(optimizer, HostAdamW):
         if offload_gradients:  # first, since they cross the bus most often, and pinned memory may run out
             optimizer.offload_gradients()
         optimizer.init_state(owned)
+    else:
+        _init_state_on_device(optimizer, owned, state)
     hold_gradients(optimizer)
     return optimizer
 
 
+def _construct(config: DictConfig, groups: Any, state: OptimizerState) -> Optimizer:
+    if state == "8bit":
+        from memdet.engine.eight_bit import EightBitAdamW  # bitsandbytes takes a second to import
+
+        arguments = {key: instantiate(config[key]) for key in ADAM_ARGUMENTS if key in config}
+        return EightBitAdamW(groups, **arguments)
+    if state == "host":
+        arguments = {str(key): instantiate(config[key]) for key in config if key not in (TARGET, "params")}
+        return HostAdamW(groups, **arguments)
+
+    user_chose_a_kernel = not {"fused", "foreach"}.isdisjoint(config)
+    if target_of(config) is torch.optim.AdamW and not user_chose_a_kernel:
+        # The unfused form on CUDA briefly holds another four bytes for every parameter.
+        return instantiate(config, params=groups, fused=True)
+    return instantiate(config, params=groups)
+
+
+def _init_state_on_device(optimizer: Optimizer, owned: set[Tensor], state: OptimizerState) -> None:
+    """Allocate AdamW's state for the `owned` parameters. Any other optimizer allocates its own in the first step."""
+    for group_index, group in enumerate(optimizer.param_groups):
+        is_fused_adamw = type(optimizer) is torch.optim.AdamW and group["fused"] and not group["amsgrad"]
+        for index, parameter in enumerate(group["params"]):
+            if parameter not in owned:
+                continue
+            if state == "8bit":
+                optimizer.init_state(group, parameter, group_index, index)  # type: ignore[attr-defined]
+            elif is_fused_adamw:
+                optimizer.state[parameter] = {
+                    "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+
+
 def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for parameter in parameters if parameter.requires_grad]
 
 
 def host_gradients(optimizer: Optimizer) -> HostGradients | None:
@@ -110,7 +146,9 @@ def host_tensors(optimizer: Optimizer) -> list[Tensor]:
 
 def hold_gradients(optimizer: Optimizer) -> None:
     """Give every parameter a gradient, so that its update does not depend on whether some image reached it."""
-    for parameter in [] if host_gradients(optimizer) else trained_parameters(optimizer):
+    if host_gradients(optimizer):
+        return
+    for parameter in trained_parameters(optimizer):
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
 
@@ -123,7 +161,10 @@ def set_lr(optimizer: Optimizer, multiplier: float) -> float:
 
 
 def step_if(optimizer: Optimizer, is_wanted: Tensor) -> None:
-    """A fused optimizer takes the condition on the device, as it does from a GradScaler. Any other has to wait."""
+    """Step the optimizer if `is_wanted`, a bool on the device.
+
+    A fused optimizer reads the condition there, as it does from a GradScaler. For any other, the host has to wait.
+    """
     if all(group.get("fused") for group in optimizer.param_groups):
         optimizer.found_inf = (~is_wanted).float()  # type: ignore[attr-defined]
         optimizer.step()
@@ -137,15 +178,5 @@ def resident_tensors(model: nn.Module, optimizer: Optimizer) -> Iterator[Tensor]
     yield from model.buffers()
     yield from (parameter.grad for parameter in model.parameters() if parameter.grad is not None)
     if not isinstance(optimizer, HostAdamW):
-        yield from (each for state in optimizer.state.values() for each in state.values() if isinstance(each, Tensor))
-
-
-def _adam_state(parameter: Tensor) -> dict[str, Tensor]:
-    step = torch.zeros((), dtype=torch.float32, device=parameter.device)
-    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
-
-
-def _eight_bit_adamw(groups: Any, arguments: dict[str, Any]) -> Optimizer:
-    from memdet.engine.eight_bit import EightBitAdamW  # bitsandbytes takes a second to import
-
-    return EightBitAdamW(groups, **arguments)
+        for state in optimizer.state.values():
+            yield from (value for value in state.values() if isinstance(value, Tensor))

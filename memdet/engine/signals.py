@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from memdet.errors import MemdetError
 
@@ -19,7 +20,9 @@ class StoppedError(MemdetError):
     def as_exit(self) -> BaseException:
         """Return what the signal stands for, which a script's `except Exception` does not swallow."""
         (number,) = self.args
-        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        if number == signal.SIGINT:
+            return KeyboardInterrupt()
+        return SystemExit(128 + number)  # as a shell reports a process that a signal has ended
 
 
 @dataclass
@@ -35,21 +38,27 @@ class StopRequest:
 def deferring_signals(speak: bool) -> Iterator[StopRequest]:
     """Note a signal instead of acting on it. A second Ctrl-C acts at once."""
     request = StopRequest()
+    restoring = ExitStack()
+
+    def set_handler(number: int, handler: Any) -> None:
+        earlier = signal.signal(number, handler)  # None if it was not set from Python
+        restoring.callback(signal.signal, number, earlier or signal.SIG_DFL)
 
     def note(number: int, _: object) -> None:
-        if request.number == number == signal.SIGINT:
+        is_second_ctrl_c = number == signal.SIGINT and request.number == signal.SIGINT
+        if is_second_ctrl_c:
             raise KeyboardInterrupt
         request.number = number
         if hasattr(signal, "SIGCHLD"):
             # The signal may reach torch's loader workers too, and its handler for their death raises in mid-step.
-            stack.callback(
-                signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL) or signal.SIG_DFL
-            )
+            set_handler(signal.SIGCHLD, signal.SIG_DFL)
         if speak and number == signal.SIGINT and sys.stderr.isatty():
             print("\nSaving after this step. Press Ctrl-C again to stop without saving.", file=sys.stderr)
 
-    with ExitStack() as stack:
-        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+    with restoring:
+        if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+            for number in SIGNALS:
+                is_ignored = signal.getsignal(number) == signal.SIG_IGN  # as `nohup` does with SIGHUP
+                if number in (signal.SIGINT, signal.SIGTERM) or not is_ignored:
+                    set_handler(number, note)
         yield request

@@ -26,7 +26,7 @@ Accumulate = Callable[[Sequence[Any], Sequence[float]], dict[str, Tensor]]
 
 @dataclass(frozen=True)
 class StepResult:
-    """Its tensors are scalars on the device."""
+    """What one step reports. Its tensors are scalars that are still on the device."""
 
     lr: float
     losses: dict[str, Tensor]  # this rank's share
@@ -36,6 +36,8 @@ class StepResult:
 
 @dataclass(frozen=True)
 class TrainStep:
+    """A step runs its images through the model in one or more passes (micro-batches), and then updates the weights."""
+
     model: Trainable
     optimizer: Optimizer
     scaler: torch.amp.GradScaler  # does nothing unless the precision is fp16
@@ -46,39 +48,60 @@ class TrainStep:
     ema: EMA | None = None
 
     @classmethod
-    def of(cls, model: Trainable, optimizer: Optimizer, target: DeviceProfile, *rest: Any) -> "TrainStep":
+    def of(
+        cls,
+        model: Trainable,
+        optimizer: Optimizer,
+        target: DeviceProfile,
+        clip_grad_norm: float | None = None,
+        comm: Communicator = ALONE,
+        shard: Shard = WHOLE,
+        ema: EMA | None = None,
+    ) -> "TrainStep":
+        """Make a step with the loss scaler that its precision needs."""
         scaler = torch.amp.GradScaler(model.device.type, enabled=target.precision == "fp16")
-        return cls(model, optimizer, scaler, target, *rest)
+        return cls(model, optimizer, scaler, target, clip_grad_norm, comm, shard, ema)
 
     def __call__(self, samples: Sequence[Any], lr_multiplier: float, accumulate: Accumulate) -> StepResult:
-        """`accumulate` is the method below, as `Recovery` wraps it: memory can run out only there."""
-        losses = accumulate(samples, self.normalisers(samples))
+        """Take one step. `accumulate` is the method below as `Recovery` wraps it: memory can run out only there."""
+        normalisers = self.normalisers(samples)
+        losses = accumulate(samples, normalisers)
         lr = set_lr(self.optimizer, lr_multiplier)
         grad_norm = self.update()
-        return StepResult(lr, losses, grad_norm, self.scaler.scale(torch.ones_like(grad_norm)))
+        loss_scale = self.scaler.scale(torch.ones_like(grad_norm))  # `get_scale` would wait for the card
+        return StepResult(lr, losses, grad_norm, loss_scale)
 
     def normalisers(self, samples: Sequence[Any]) -> list[float]:
-        """Return what the losses are divided by: totals over the whole step, and not over one pass."""
-        return [sum(shares) for shares in zip(*self.comm.all_gather(self.model.normalisers(samples)), strict=True)]
+        """Return what the losses are divided by, such as the number of objects.
+
+        These are totals over the whole step and all ranks. If each pass divided by its own count, the gradient would
+        depend on how the step is split.
+        """
+        shares_by_rank = self.comm.all_gather(self.model.normalisers(samples))
+        return [sum(shares) for shares in zip(*shares_by_rank, strict=True)]
 
     def accumulate(
         self, samples: Sequence[Any], normalisers: Sequence[float], memory: MemorySettings, worst_case: bool = False
     ) -> dict[str, Tensor]:
         """Replace the gradients with those of `samples`, and return their share of the step's losses."""
-        execution = Execution(self.target, frozenset(self.model.recomputable()[: memory.recomputed]), worst_case)
+        recomputed_parts = frozenset(self.model.recomputable()[: memory.recomputed])
+        execution = Execution(self.target, recomputed_parts, worst_case)
         passes = list(micro_batches(self.model, samples, memory.micro_batch_size))
         run_pass = partial(self._pass, normalisers)
-        graphs = self.graphs if memory.cuda_graphs else None
-        if graphs:
-            graphs.check(passes, execution, run_pass)
+        if memory.cuda_graphs:
+            self.graphs.check(passes, execution, run_pass)
         slots = self._slots if self._batches_weights(memory) else []
 
         self.optimizer.zero_grad(set_to_none=False)
         if not samples:  # a rank's share can be empty, and the scaler sets itself up on first use
             self.scaler.scale(torch.zeros((), device=self.model.device))
+
         totals: dict[str, Tensor] = {}
         for micro_batch in passes:
-            losses = graphs.run(micro_batch, execution, run_pass) if graphs else run_pass(micro_batch, execution, slots)
+            if memory.cuda_graphs:
+                losses = self.graphs.run(micro_batch, execution, run_pass)
+            else:
+                losses = run_pass(micro_batch, execution, slots)
             for name, loss in losses.items():
                 totals[name] = totals[name] + loss if name in totals else loss
         return totals
@@ -86,56 +109,65 @@ class TrainStep:
     def _pass(
         self, normalisers: Sequence[float], samples: Sequence[Any], execution: Execution, slots: Sequence[Slot]
     ) -> dict[str, Tensor]:
-        """Add a pass's gradients to the step's. The weights in `slots` are cast, and their gradients added, as one."""
-        device = self.model.device
+        """Run forward and backward on one micro-batch, which adds its gradients to the step's.
+
+        The weights in `slots` are cast to half precision together, as `working_weights.py` explains.
+        """
         with working_weights(slots, DTYPES[self.target.precision]):
-            with execution.autocast(device):
+            with execution.autocast(self.model.device):
                 losses = self.model.losses(samples, normalisers, execution)
-            self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+            total_loss = torch.stack(list(losses.values())).sum()
+            self.scaler.scale(total_loss).backward()
         if on_host := host_gradients(self.optimizer):
             on_host.after_backward()
         return {name: loss.detach() for name, loss in losses.items()}
 
     def _batches_weights(self, memory: MemorySettings) -> bool:
-        """It saves launches, which only a card has. It holds a pass's gradients to its end, which takes some room."""
+        """Whether to cast the weights together. That saves a card some launches, but takes a little more memory."""
         is_short_of_memory = memory.recomputed > 0 or memory.offload_gradients
         return self.target.device == "cuda" and not is_short_of_memory and not self.target.compiled
 
     @cached_property
     def graphs(self) -> Graphs:
-        return Graphs(self.model)
+        return Graphs(self.model, self._slots)
 
     @cached_property
     def _slots(self) -> list[Slot]:
         return batched_slots(self.model)
 
     def update(self) -> Tensor:
-        """Sum the ranks' gradients, then clip and apply them, unless their norm, which is returned, is not finite."""
+        """Sum the ranks' gradients, clip and apply them, and return their norm. A NaN or inf skips the update."""
         parameters = trained_parameters(self.optimizer)
         if on_host := host_gradients(self.optimizer):
-            norm = on_host.reduce(self.comm, self.scaler, self.clip_grad_norm)
+            grad_norm = on_host.reduce(self.comm, self.scaler, self.clip_grad_norm)
         else:
-            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            gradients = _gradients_of(parameters)
             self.comm.all_reduce(gradients)
             self.scaler.unscale_(self.optimizer)
-            norm = torch.nn.utils.get_total_norm(gradients)
+            grad_norm = torch.nn.utils.get_total_norm(gradients)
             if self.clip_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.clip_grad_norm, norm)
-        step_if(self.optimizer, norm.isfinite())
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.clip_grad_norm, grad_norm)
+
+        step_if(self.optimizer, grad_norm.isfinite())
         self.scaler.update()
+
+        # With a sharded optimizer, each rank has updated only the parameters that it owns.
         if self.comm.world_size > 1 and self.shard.count > 1:
-            for owner, share in enumerate(self.shard.shares(parameters)):
-                self.comm.broadcast(share, owner)
+            for owner, owned_parameters in enumerate(self.shard.shares(parameters)):
+                self.comm.broadcast(owned_parameters, owner)
         if self.ema:
             self.ema.update()
-        return norm
+        return grad_norm
 
     def has_finite_gradients(self) -> bool:
-        """For diagnosis: this does wait for the card. Under fp16's loss scale, an overflow says nothing."""
-        gradients = [parameter.grad for parameter in trained_parameters(self.optimizer) if parameter.grad is not None]
+        """Check the gradients that `accumulate` left. This waits for the card, so it is only for diagnosis."""
+        if self.scaler.get_scale() > 1:
+            return True  # under fp16's loss scale an overflow is ordinary, and says nothing of the weights
         if on_host := host_gradients(self.optimizer):
             gradients = [on_host.norms]
-        return self.scaler.get_scale() > 1 or bool(torch.nn.utils.get_total_norm(gradients).isfinite())
+        else:
+            gradients = _gradients_of(trained_parameters(self.optimizer))
+        return bool(torch.nn.utils.get_total_norm(gradients).isfinite())
 
 
 def micro_batches(model: Trainable, samples: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
@@ -146,3 +178,7 @@ def micro_batches(model: Trainable, samples: Sequence[Any], size: int) -> Iterat
     for group in groups.values():
         for start in range(0, len(group), size):
             yield group[start : start + size]
+
+
+def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]

@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 def score_test_split(state: TrainState, monitor: Monitor, folder: Path, stop: StopRequest) -> None:
     """Every rank calls it. The run is complete by now, so a failure here is only a warning."""
-    job, progress = monitor.job, monitor.progress
+    job = monitor.job
+    progress = monitor.progress
     if not job.has_test_split:
         return
     try:
@@ -46,7 +47,9 @@ def score_test_split(state: TrainState, monitor: Monitor, folder: Path, stop: St
 
 
 def _score(state: TrainState, monitor: Monitor, folder: Path, stop: StopRequest) -> Validation:
-    job, model, target = monitor.job, state.train_step.model, state.train_step.target
+    job = monitor.job
+    model = state.train_step.model
+    target = state.train_step.target
     try:
         with _weights_of(folder / WEIGHTS_FILES["best"], model, job.comm):
             return state.recovery.evaluate(partial(validate, job, model, target, monitor.log, stop.check, "test"))
@@ -59,8 +62,13 @@ def _score(state: TrainState, monitor: Monitor, folder: Path, stop: StopRequest)
 
 @contextmanager
 def _weights_of(path: Path, model: Trainable, comm: Communicator) -> Iterator[None]:
-    """Give every rank's model the weights in the main rank's file, for a while: its callbacks expect the last ones."""
-    last = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()} if comm.is_main else {}
+    """Give every rank's model the weights in the main rank's file, for this block.
+
+    The main rank then gets the last step's weights back, since its callbacks expect those.
+    """
+    last = {}
+    if comm.is_main:
+        last = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
     try:
         if comm.is_main:
             model.load_state_dict(load_file(path))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memdet.engine.transfers import buckets
 from memdet.models.protocol import Trainable
 from memdet.units import MIB
 
@@ -29,20 +30,22 @@ class Slot(NamedTuple):
 
 def slots_of(root: nn.Module, half_modules: Iterable[nn.Module]) -> list[Slot]:
     """Return one slot for each parameter. Where modules share one, the others keep the real parameter."""
-    cast = set(half_modules)
-    by_parameter = {
-        parameter: Slot(module, name, module in cast)
-        for module in root.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-    }
-    return list(by_parameter.values())
+    cast_modules = set(half_modules)
+    slots: dict[Tensor, Slot] = {}
+    for module in root.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            slots[parameter] = Slot(module, name, is_cast=module in cast_modules)
+    return list(slots.values())
 
 
 def batched_slots(model: Trainable) -> list[Slot]:
-    """Return the slots of all its weights, or none if the model is better off without stand-ins."""
-    half_modules = model.half_modules()  # a model that names none has not been tried with them
-    is_small = sum(parameter.numel() for parameter in model.parameters()) <= MOST_PARAMETERS
-    return slots_of(model, half_modules) if half_modules and is_small else []
+    """Return the slots of all the model's weights, or none if it is better off without stand-ins."""
+    half_modules = model.half_modules()
+    if not half_modules:  # a model that names none has not been tried with stand-ins
+        return []
+    if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS:
+        return []
+    return slots_of(model, half_modules)
 
 
 @contextmanager
@@ -51,11 +54,13 @@ def working_weights(slots: Sequence[Slot], dtype: torch.dtype) -> Iterator[None]
 
     The block holds a forward pass and its backward. If it raises, the parameters' gradients are left as they were.
     """
-    held = [(slot, slot.module._parameters[slot.name]) for slot in slots]
-    replaced = [(slot, parameter) for slot, parameter in held if parameter is not None and _can_stand_in_for(parameter)]
-    cast = [parameter for slot, parameter in replaced if slot.is_cast and parameter.dtype == torch.float32]
-    copies = dict(zip(cast, _converted(cast, dtype), strict=True)) if dtype != torch.float32 else {}
-    stand_ins = [nn.Parameter(copies.pop(parameter, parameter).detach()) for _, parameter in replaced]
+    replaced: list[tuple[Slot, nn.Parameter]] = []
+    for slot in slots:
+        parameter = slot.module._parameters[slot.name]
+        if parameter is not None and _can_stand_in_for(parameter):
+            replaced.append((slot, parameter))
+
+    stand_ins = _stand_ins(replaced, dtype)
     for (slot, _), stand_in in zip(replaced, stand_ins, strict=True):
         slot.module._parameters[slot.name] = stand_in
     try:
@@ -63,8 +68,21 @@ def working_weights(slots: Sequence[Slot], dtype: torch.dtype) -> Iterator[None]
     finally:
         for slot, parameter in replaced:
             slot.module._parameters[slot.name] = parameter
-    pairs = zip((parameter.grad for _, parameter in replaced), (each.grad for each in stand_ins), strict=True)
-    _add([(total, gradient) for total, gradient in pairs if total is not None and gradient is not None])
+
+    pairs = []
+    for (_, parameter), stand_in in zip(replaced, stand_ins, strict=True):
+        if parameter.grad is not None and stand_in.grad is not None:
+            pairs.append((parameter.grad, stand_in.grad))
+    _add(pairs)
+
+
+def _stand_ins(replaced: Sequence[tuple[Slot, nn.Parameter]], dtype: torch.dtype) -> list[nn.Parameter]:
+    """Return a copy in `dtype` of each weight that is cast. Any other stand-in shares its parameter's memory."""
+    copies: dict[Tensor, Tensor] = {}
+    if dtype != torch.float32:
+        cast = [parameter for slot, parameter in replaced if slot.is_cast and parameter.dtype == torch.float32]
+        copies = dict(zip(cast, _converted(cast, dtype), strict=True))
+    return [nn.Parameter(copies.get(parameter, parameter).detach()) for _, parameter in replaced]
 
 
 def _can_stand_in_for(parameter: Tensor) -> bool:
@@ -84,21 +102,11 @@ def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 @torch.no_grad()
 def _add(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Add each gradient to its total. One `_foreach_add_` takes one dtype, or it falls back to a launch for each."""
-    alike = [(total, gradient) for total, gradient in pairs if gradient.dtype == total.dtype]
-    if alike:
-        torch._foreach_add_(*zip(*alike, strict=True))
-    for bucket in _buckets([(total, gradient) for total, gradient in pairs if gradient.dtype != total.dtype]):
-        totals, gradients = zip(*bucket, strict=True)
-        torch._foreach_add_(totals, _converted(gradients, torch.float32))
+    same_dtype = [(total, gradient) for total, gradient in pairs if gradient.dtype == total.dtype]
+    if same_dtype:
+        totals, gradients = zip(*same_dtype, strict=True)
+        torch._foreach_add_(totals, gradients)
 
-
-def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    bucket, size_bytes = [], 0
-    for total, gradient in pairs:
-        bucket.append((total, gradient))
-        size_bytes += total.nbytes
-        if size_bytes >= BUCKET_BYTES:
-            yield bucket
-            bucket, size_bytes = [], 0
-    if bucket:
-        yield bucket
+    in_half = {total: gradient for total, gradient in pairs if gradient.dtype != total.dtype}
+    for bucket in buckets(in_half, BUCKET_BYTES):
+        torch._foreach_add_(bucket, _converted([in_half[total] for total in bucket], torch.float32))

@@ -97,7 +97,7 @@ def test_when_memory_runs_out_the_average_moves_to_the_host_first(selection, tmp
     memdet.train(**selection(tmp_path / "free", {"train.ema.enabled": True}))
     with before_call(TrainStep, "accumulate", 3, run_out):
         memdet.train(**selection(tmp_path / "run", {"train.ema.enabled": True}))
-    assert "now kept on the host" in capsys.readouterr().out
+    assert "now kept in RAM" in capsys.readouterr().out
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "free"), rtol=0, atol=0)
 
 

@@ -11,7 +11,7 @@ from run_checks import before_call, float64, killed_at, metrics, weights
 
 import memdet
 from memdet.config import load_preset
-from memdet.engine import offload
+from memdet.engine import host_gradients, host_memory, offload, transfers
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError
@@ -147,10 +147,10 @@ def test_recovery_moves_the_gradients_last_and_changes_nothing(train, expected, 
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(TrainStep, "_pass", run_out_after_backward)
-    with before_call(offload.HostGradients, "_send", 3, run_out), pytest.raises(memdet.errors.DoesNotFitError):
+    with before_call(host_gradients.HostGradients, "_send", 3, run_out), pytest.raises(memdet.errors.DoesNotFitError):
         train(tmp_path / "hopeless", {"train.optimizer_state": "host"})
     run = train(tmp_path / "run", {"train.optimizer_state": "host"})
-    assert "the gradients on the host" in capsys.readouterr().out
+    assert "the gradients in RAM" in capsys.readouterr().out
     torch.testing.assert_close(weights(run), expected, rtol=1e-7, atol=1e-9)
 
 
@@ -158,7 +158,7 @@ def test_a_pass_that_fails_in_backward_leaves_nothing_in_the_sums(train, expecte
     def run_out():
         raise torch.OutOfMemoryError
 
-    with before_call(offload.Transfers, "submit", 5, run_out):
+    with before_call(transfers.Transfers, "submit", 5, run_out):
         run = train(tmp_path, GRADIENTS | {"train.checkpointing": "none"})
     torch.testing.assert_close(weights(run), expected, rtol=1e-7, atol=1e-9)
 
@@ -204,11 +204,11 @@ def test_slabs_are_pinned_as_far_as_the_system_allows(system, refused_from, pinn
 
     tensors = [torch.ones(2, 8, 4, 4).to(memory_format=torch.channels_last) for _ in range(6)]
     monkeypatch.setattr(torch, "zeros", zeros)
-    monkeypatch.setattr(offload, "SLAB_BYTES", 1024)
-    monkeypatch.setattr(offload, "THIS_SYSTEM", system)
-    monkeypatch.setattr(offload.psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * 1024))
+    monkeypatch.setattr(host_memory, "SLAB_BYTES", 1024)
+    monkeypatch.setattr(host_memory, "THIS_SYSTEM", system)
+    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * 1024))
 
-    made = offload.HostMemory(torch.device("cuda")).zeros_like(tensors)
+    made = host_memory.HostMemory(torch.device("cuda")).zeros_like(tensors)
 
     assert len(granted) == pinned and len(caplog.messages) == 1
     assert [each.stride() for each in made] == [each.stride() for each in tensors]

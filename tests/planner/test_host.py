@@ -9,9 +9,9 @@ from run_checks import float64, weights
 
 import memdet
 from memdet.config.selection import Selection, resolve
-from memdet.engine import offload
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
+from memdet.engine.transfers import Transfers
 from memdet.execution import DeviceProfile, MemorySettings
 from memdet.jobs.preset import PresetJob
 from memdet.planner.host import RAM_RESERVE_BYTES, Host
@@ -100,7 +100,7 @@ def test_the_transfers_are_those_of_a_real_step(gradients, monkeypatch):
     model, memory, submit, copied = (
         job.build_model(),
         MemorySettings(1, 0, "host", gradients),
-        offload.Transfers.submit,
+        Transfers.submit,
         [],
     )
 
@@ -112,7 +112,7 @@ def test_the_transfers_are_those_of_a_real_step(gradients, monkeypatch):
 
         submit(transfers, inputs, counted, *rest)
 
-    monkeypatch.setattr(offload.Transfers, "submit", counting)
+    monkeypatch.setattr(Transfers, "submit", counting)
     optimizer = build_optimizer(job.config.optimizer, model, "host", offload_gradients=gradients)
     train_step, samples = TrainStep.of(model, optimizer, DeviceProfile()), job.worst_samples(3)
     train_step.accumulate(samples, model.normalisers(samples), memory)
