@@ -26,7 +26,7 @@ from memdet.jobs.preset import PresetJob
 from memdet.memory.cards import find_card
 from memdet.models.inputs import normalised_batch
 from memdet.models.protocol import Trainable
-from memdet.models.set_prediction import Targets
+from memdet.models.set_prediction.targets import Targets
 from memdet.planner.costs import Costs
 from memdet.planner.tiers import tune
 from memdet.structures import Sample

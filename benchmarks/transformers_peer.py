@@ -6,20 +6,28 @@ from typing import Any
 import torch
 from torchvision.ops import box_convert
 
-from memdet.structures import Sample
+from memdet.structures import Instances, Sample
 
 
 def processed(processor: Any, samples: Sequence[Sample], device: torch.device) -> dict[str, Any]:
     """Return a model's arguments: the images as they are, normalised and padded to one size, with their labels."""
-    annotations = []
-    for number, sample in enumerate(samples):
-        boxes, classes = box_convert(sample.boxes, "xyxy", "xywh").tolist(), sample.classes.tolist()
-        objects = [
-            {"bbox": box, "category_id": index, "area": box[2] * box[3], "iscrowd": 0}
-            for box, index in zip(boxes, classes, strict=True)
-        ]
-        annotations.append({"image_id": number, "annotations": objects})
     images = [sample.image for sample in samples]
+    annotations = [
+        {"image_id": index, "annotations": _coco_objects(sample.instances)} for index, sample in enumerate(samples)
+    ]
     batch = dict(processor(images=images, annotations=annotations, do_resize=False, do_pad=True, return_tensors="pt"))
-    labels = [{key: value.to(device) for key, value in label.items()} for label in batch.pop("labels")]
-    return {name: tensor.to(device) for name, tensor in batch.items()} | {"labels": labels}
+    labels = [_on_device(label, device) for label in batch.pop("labels")]
+    return _on_device(batch, device) | {"labels": labels}
+
+
+def _coco_objects(instances: Instances) -> list[dict[str, Any]]:
+    boxes = box_convert(instances.boxes, "xyxy", "xywh").tolist()
+    objects = []
+    for box, class_index in zip(boxes, instances.classes.tolist(), strict=True):
+        _, _, width, height = box
+        objects.append({"bbox": box, "category_id": class_index, "area": width * height, "iscrowd": 0})
+    return objects
+
+
+def _on_device(tensors: Any, device: torch.device) -> dict[str, Any]:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}

@@ -15,6 +15,8 @@ import yaml
 from safetensors.torch import save_file
 from saved_runs import CLASSES, photo
 
+from memdet.models.exporting import exporter_for
+
 RELEASED = Path(__file__).with_name("released")
 NEW_RUN = "--data scenes --batch-size 1 --output out train.max_iter=1 train.device=cpu"
 TRAIN, SCORE = f"train --weights given {NEW_RUN}", f"train --eval-only --weights given {NEW_RUN}"
@@ -40,7 +42,7 @@ def a_run(name, folder):
 def an_export(kind, folder):
     model = tiny.model(kind, **({"masks": False} if kind == "small" else {}))
     folder.mkdir()
-    model.exporter().write_library_config(folder, CLASSES)
+    exporter_for(model).write_library_config(folder, CLASSES)
     tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     if kind == "small":
         torch.save({"model": tensors}, folder / "model.pth")

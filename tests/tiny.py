@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import torch
 
 from memdet.config.presets import PRESETS
 from memdet.data.datasets.demo import write_scenes
-from memdet.models import FAMILIES, build_model, model_class
+from memdet.models import FAMILIES, build_model
 from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 
 VITDET = dict(
@@ -35,11 +34,7 @@ KINDS = [*FAMILIES, "small", "cascade"]
 
 
 def family_of(kind):
-    """Skips the test where the installed libraries are too old for the family."""
-    family = kind if kind in FAMILIES else "vitdet"
-    if reason := model_class(family).unavailable():
-        pytest.skip(reason)
-    return family
+    return kind if kind in FAMILIES else "vitdet"
 
 
 def model(kind="vitdet", seed=0, **changes):

@@ -18,6 +18,7 @@ from memdet.files import put_in_place
 from memdet.inference.detector import Detector
 from memdet.inference.onnx_model import OnnxModel, require_packages
 from memdet.manifest import Manifest
+from memdet.models.exporting import exporter_for
 from memdet.runs.layout import EXAMPLE_FILE, FORMAT_VERSION
 
 LIBRARIES = {"transformers": to_transformers, "detectron2": to_detectron2}
@@ -50,7 +51,8 @@ def export(
     detector = run if isinstance(run, Detector) else Detector.load(run, weights=weights, device="cpu")
     if isinstance(model := detector.model, OnnxModel):
         raise InputError(f"{model.path} is an export already. Give the run's folder.")
-    exporter, is_onnx = (model if model.device.type == "cpu" else deepcopy(model).cpu()).exporter(), format == "onnx"
+    exporter = exporter_for(model if model.device.type == "cpu" else deepcopy(model).cpu())
+    is_onnx = format == "onnx"
     if not is_onnx and format != exporter.library:
         formats = " or ".join(filter(None, ("onnx", exporter.library)))
         raise InputError(f"A {model.family} model cannot be exported for {format}. Use --format {formats}.")

@@ -58,19 +58,14 @@ def _tier_table(size_gb: int) -> str:
 
 
 def _planned_table(gpu: str, budget_bytes: int) -> str:
-    from memdet.config.presets import PRESETS
     from memdet.config.tiers import MODELS, recommended_for
     from memdet.memory.cards import find_card
-    from memdet.models import model_class
     from memdet.planner.tiers import preset_costs, tune
 
     logger.info("This card is below the smallest tier. Planning each model for it takes a minute or two, once.")
     card = find_card(gpu)
     assert card is not None
-    reasons = {name: model_class(PRESETS[name]).unavailable() for name in MODELS}
-    for reason in set(filter(None, reasons.values())):
-        logger.info(reason)
-    presets = {name: tune(preset_costs(name, card.target()), budget_bytes) for name in MODELS if not reasons[name]}
+    presets = {name: tune(preset_costs(name, card.target()), budget_bytes) for name in MODELS}
     return _table(card.name, presets, recommended_for(budget_bytes))
 
 

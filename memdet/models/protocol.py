@@ -80,11 +80,6 @@ class DetectionModel(Trainable):
     free_on_resume: ClassVar[Set[str]] = frozenset({"image_size", "max_detections", "coco_weights", "backbone_weights"})
 
     @classmethod
-    def unavailable(cls) -> str | None:
-        """Say why the installed libraries cannot build this family, if so."""
-        return None
-
-    @classmethod
     def adapt_to(cls, data: DataProfile, arguments: MutableMapping[str, Any], chosen: Set[str]) -> list[str]:
         """Change the `arguments` that follow from the data, but not those `chosen` by the user, and return notes."""
         if "max_detections" in chosen or data.most_objects <= arguments.get("max_detections", math.inf):

@@ -40,7 +40,6 @@ def scenes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    tiny.family_of("rfdetr")
     root = tmp_path_factory.mktemp("originals")
     for name, received in FILES.items():
         received.make(root / name)

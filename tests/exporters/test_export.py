@@ -19,7 +19,8 @@ from memdet.exporters.comparison import require_agreement
 from memdet.exporters.staging import staging
 from memdet.inference.detector import Detector
 from memdet.manifest import Manifest
-from memdet.models import build_model, model_class, set_export
+from memdet.models import build_model
+from memdet.models.set_prediction.export import SetExporter
 from memdet.structures import BoxMasks, Instances
 
 RELEASED = Path(__file__).parents[1] / "released" / "exports"
@@ -150,9 +151,7 @@ def test_transformers_shrinks_a_photo_as_training_did(tmp_path, kind):
 
 
 def test_the_check_notices_a_processor_without_antialiasing(tmp_path, monkeypatch):
-    if reason := model_class("rfdetr").unavailable():
-        pytest.skip(reason)
-    monkeypatch.setattr("memdet.models.rfdetr.model.RfDetrExporter.processor", "RfDetrImageProcessor")
+    monkeypatch.setattr("memdet.models.rfdetr.export.RfDetrExporter.processor", "RfDetrImageProcessor")
     with pytest.raises(MemdetError, match="resizes otherwise than training did"):
         exported(tmp_path, "rfdetr", "transformers", "hub")
 
@@ -173,7 +172,7 @@ def test_what_transformers_cannot_run_is_not_exported_for_it(tmp_path, kind, cha
 def test_an_export_that_fails_its_check_leaves_the_earlier_one(tmp_path, monkeypatch):
     detector, first = exported(tmp_path, "yolos", "transformers", "hub")
     before = {path: path.read_bytes() for path in first.files}
-    write_config = set_export.SetExporter.write_library_config
+    write_config = SetExporter.write_library_config
 
     def with_a_wrong_mean(exporter, folder, classes):
         write_config(exporter, folder, classes)
@@ -181,7 +180,7 @@ def test_an_export_that_fails_its_check_leaves_the_earlier_one(tmp_path, monkeyp
         settings = json.loads(path.read_text(encoding="utf-8")) | {"image_mean": [0, 0, 0]}
         path.write_text(json.dumps(settings), encoding="utf-8")
 
-    monkeypatch.setattr(set_export.SetExporter, "write_library_config", with_a_wrong_mean)
+    monkeypatch.setattr(SetExporter, "write_library_config", with_a_wrong_mean)
 
     with pytest.raises(MemdetError, match="failed its check"):
         export(detector, "transformers", tmp_path / "hub")

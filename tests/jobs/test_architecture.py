@@ -14,6 +14,7 @@ from memdet.engine.step import TrainStep
 from memdet.errors import WeightsError
 from memdet.jobs.architecture import implied_keys
 from memdet.jobs.build import resolve_selection
+from memdet.models.exporting import exporter_for
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +208,7 @@ def test_a_vit_with_relative_positions_passes_on_its_windows(has_config, tmp_pat
 
 def test_an_export_for_detectron2_gives_its_model_back(tmp_path):
     model = tiny.model("small", pixel_mean=[100.0, 110.0, 120.0], square_pad=False).eval()
-    model.exporter().write_library_config(tmp_path, ["a", "b", "c"])
+    exporter_for(model).write_library_config(tmp_path, ["a", "b", "c"])
     torch.save({"model": model.state_dict()}, tmp_path / "model.pth")
     image = tiny.sample(0).image
     found = memdet.Detector.load(tmp_path, device="cpu").predict(image, 0)

@@ -12,7 +12,7 @@ import memdet
 from memdet.execution import Execution
 from memdet.models.detr import network
 from memdet.models.pretrained.sources import Pretrained
-from memdet.models.set_prediction import Targets
+from memdet.models.set_prediction.targets import Targets
 
 
 def with_statistics(module):
@@ -52,7 +52,7 @@ def test_a_resnet_of_torchvisions_gives_its_own_features(bottleneck, dilation):
     pixels = torch.randn(1, 3, 70, 100)
 
     features = network.stem(network.resnet_of(model.network).embedder, pixels)
-    for _, block in model._blocks():
+    for block in model._residual_blocks:
         features = network.residual_block(block, features)
 
     expected = torch.nn.Sequential(*list(source.children())[:-2])(pixels)
@@ -96,3 +96,28 @@ def test_the_published_weights_give_the_detections_of_transformers_pipeline(real
         boxes = [list(item["box"].values()) for item in expected]  # cut to whole pixels, and not to the image
         inside = np.clip(boxes, 0, Image.open(path).size * 2)
         np.testing.assert_allclose([item.box for item in found], inside, atol=1.5)
+
+
+@pytest.mark.slow
+def test_it_learns_to_find_the_objects_of_two_images(tmp_path, no_report):
+    still = {"min_short": 1.0, "max_short": 1.0, "crop_probability": 0.0, "horizontal_flip": False}
+    overrides = {f"dataloader.train.augmentation.{name}": value for name, value in still.items()} | {
+        "model.width": 64,
+        "model.short_side": 1.0,
+        "model.mlp_width": 128,
+        "model.bottleneck": False,
+        "model.resnet_blocks": [1, 1, 1, 1],
+        "model.resnet_width": 16,
+        "optimizer.lr": 1e-3,
+        "optimizer.params.backbone_factor": 1,
+        "train.max_iter": 200,
+        "train.image_size": 64,
+        "lr_multiplier.milestones": [0.85],
+        "train.eval_period": 0,
+        "dataloader.dataset.val_fraction": 0,
+    }
+    images = tiny.scenes(tmp_path / "data", train=2, val=0)
+
+    run = memdet.train(**tiny.selection("detr", images, tmp_path / "run", overrides, batch_size=2, micro_batch=2))
+
+    assert run.scores["bbox/AP50"] >= 90

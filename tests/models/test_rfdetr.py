@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import memdet
-from memdet.cli import main
 from memdet.data.transforms import SquareJitter
 from memdet.errors import WeightsError
 from memdet.execution import Execution
-from memdet.models.rfdetr import network
 from memdet.models.rfdetr.network import VIT
 
 CLASSES = ["a", "b", "c"]
@@ -56,7 +54,7 @@ def with_plain_windows(encoder, pixels):
 @torch.no_grad()
 def test_a_rectangle_gives_the_features_of_plain_windows(size):
     model, pixels = tiny.model("rfdetr").double(), torch.randn(1, 3, *size).double()
-    found = model._features(pixels, Execution(), model.constants(pixels))[0]
+    found = model._features(pixels, Execution(), model.constants(pixels))
     torch.testing.assert_close(found, with_plain_windows(model.network.model.backbone, pixels), rtol=0, atol=1e-5)
 
 
@@ -125,20 +123,12 @@ def test_dinov2_loads_with_its_layer_scales_and_another_vit_is_refused(tmp_path)
 
     for name, tensor in load_file(tmp_path / "dino" / "model.safetensors").items():
         assert "mask_token" in name or model.state_dict()[VIT + name].equal(tensor)
-    with pytest.raises(WeightsError, match="is no DINOv2"):
+    with pytest.raises(WeightsError, match="is not a DINOv2"):
         model.load_pretrained(str(tmp_path / "vit"), CLASSES)
-
-
-def test_with_an_old_transformers_the_preset_says_what_it_needs(monkeypatch, capsys):
-    monkeypatch.setattr(network, "version", lambda _: "5.0.0")
-    assert main(["plan", "--preset=rfdetr_nano", "--gpu=12"]) == 2
-    assert "needs transformers 5.9 or later, not 5.0.0" in capsys.readouterr().err
-    assert main(["presets"]) == 0
 
 
 @pytest.mark.slow
 def test_a_file_of_the_published_shape_gives_the_detections_of_transformers(tmp_path):
-    tiny.family_of("rfdetr")
     from transformers import RfDetrConfig, RfDetrDinov2Config, RfDetrForObjectDetection, RfDetrImageProcessor
 
     vit = dict(hidden_size=384, num_attention_heads=6, patch_size=16, num_windows=2, image_size=384)
@@ -161,7 +151,6 @@ def test_a_file_of_the_published_shape_gives_the_detections_of_transformers(tmp_
 @pytest.mark.slow
 @pytest.mark.hub
 def test_it_overfits_eight_images_from_dinov2(tmp_path, no_report):
-    tiny.family_of("rfdetr")
     still = {"size_steps": 0, "crop_probability": 0.0, "horizontal_flip": False}
     overrides = {f"dataloader.train.augmentation.{name}": value for name, value in still.items()} | {
         **{"train.image_size": 128, "train.max_iter": 150, "train.freeze_blocks": 12, "train.eval_period": 0},

@@ -16,7 +16,7 @@ from memdet.config import instantiate, load_preset
 from memdet.execution import Execution
 from memdet.models import build_model
 from memdet.models.pretrained.sources import Pretrained
-from memdet.models.set_prediction import Targets
+from memdet.models.set_prediction.targets import Targets
 
 pytestmark = [pytest.mark.rfdetr, pytest.mark.slow]
 pytest.importorskip("rfdetr")
@@ -35,7 +35,7 @@ def both(peer, queries):
     with torch.no_grad():
         for parameter in theirs.parameters():
             parameter += 0.01 * torch.randn_like(parameter)
-    ours = build_model(tiny.family_of("rfdetr"), {"num_classes": 3, "queries": queries}).double()
+    ours = build_model("rfdetr", {"num_classes": 3, "queries": queries}).double()
     ours.load_pretrained(Pretrained("the package's", theirs.network.state_dict()), ["a", "b", "c"], may_reset=False)
     return ours, theirs
 

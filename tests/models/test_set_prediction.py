@@ -6,7 +6,9 @@ import torch
 from torchvision.ops import generalized_box_iou
 
 from memdet.models import overlap
-from memdet.models.set_prediction import Targets, assign, corners, iou_aware_losses
+from memdet.models.set_prediction.losses import iou_aware_losses
+from memdet.models.set_prediction.matcher import assign
+from memdet.models.set_prediction.targets import Targets, to_corners
 
 
 @pytest.mark.parametrize("table_elements", [1, 50, 2**22])
@@ -22,7 +24,7 @@ def test_each_set_gets_the_cheapest_of_all_assignments_however_the_table_is_fill
         place, count = tuple(place), objects.counts[place[-1]]
         true, classes = objects.boxes[place[-1], :count], objects.classes[place[-1], :count]
         table = costs[place][:, classes] + 5 * torch.cdist(boxes[place], true, p=1)
-        table -= 2 * generalized_box_iou(corners(boxes[place]), corners(true))
+        table -= 2 * generalized_box_iou(to_corners(boxes[place]), to_corners(true))
         best = list(min(permutations(range(4), count), key=lambda queries: table[queries, range(count)].sum()))
         assert found.matched[place].sum() == count and found.boxes[place][best].equal(true)
 
@@ -55,12 +57,12 @@ def test_queries_in_ignored_regions_are_found_for_all_sets_in_tables_of_bounded_
     monkeypatch.setattr(overlap, "TABLE_ELEMENTS", 100)
     monkeypatch.setattr(overlap, "intersections", recorded)
     torch.manual_seed(0)
-    boxes, ignored = torch.rand(5, 2, 10, 4) * torch.tensor([1, 1, 0.2, 0.2]), corners(torch.rand(2, 9, 4))
+    boxes, ignored = torch.rand(5, 2, 10, 4) * torch.tensor([1, 1, 0.2, 0.2]), to_corners(torch.rand(2, 9, 4))
     nothing = Targets([0, 0], torch.zeros(2, 1, dtype=torch.int64), torch.zeros(2, 1, 4), ignored)
 
     counted = assign(torch.zeros(5, 2, 10, 3), boxes, nothing).counted
 
-    own, regions = corners(boxes)[..., None, :], ignored[:, None]
+    own, regions = to_corners(boxes)[..., None, :], ignored[:, None]
     shared = (own[..., 2:].minimum(regions[..., 2:]) - own[..., :2].maximum(regions[..., :2])).clamp(min=0).prod(-1)
     assert counted.equal(shared.amax(-1) < boxes[..., 2:].prod(-1) / 2) and counted.any() and not counted.all()
     assert max(sizes) <= 2 * 100

@@ -1,104 +1,116 @@
-"""The whole detector."""
+"""RF-DETR: a DINOv2 with windows, a first stage that proposes boxes, and a decoder that refines them.
+
+Training runs G groups of Q queries, each matched with the objects on its own, so that every object teaches G queries
+(Chen et al. 2023). Prediction runs the first group alone.
+"""
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memdet.errors import ConfigError, InputError
 from memdet.execution import Execution
-from memdet.models.pretrained.rfdetr_package import BACKGROUND
 from memdet.models.pretrained.sources import Pretrained
 from memdet.models.protocol import autocast_layers
-from memdet.models.rfdetr import network as layers
+from memdet.models.rfdetr.backbone import project, windowed_tokens
+from memdet.models.rfdetr.grid import Grid, GridTables, grid_tables
+from memdet.models.rfdetr.network import HUB_NAMES, build_network
+from memdet.models.rfdetr.proposals import apply_deltas, best_patches, propose
 from memdet.models.rfdetr.spec import RfDetrSpec
 from memdet.models.rfdetr.weights import load_rfdetr
-from memdet.models.set_detector import SetDetector, exactly, sine_embedding
-from memdet.models.set_export import SetExporter
-from memdet.models.set_prediction import Targets, iou_aware_losses
+from memdet.models.set_prediction.detector import Ranking, SetDetector
+from memdet.models.set_prediction.layers import in_full_precision, sine_embedding
+from memdet.models.set_prediction.losses import iou_aware_losses
+from memdet.models.set_prediction.targets import Targets
 
-NEVER = -1e4  # a logit whose sigmoid is exactly 0
-
-
-class RfDetrExporter(SetExporter):
-    # RF-DETR's own processor shrinks without antialiasing, unlike training. RT-DETR's ranks detections the same way.
-    processor = "RTDetrImageProcessor"
-    model: "RfDetr"
-
-    @property
-    def side_rounding(self) -> int:
-        return self.model.spec.multiple // 2
-
-    def library_size(self) -> dict[str, int]:
-        spec, (height, width) = self.model.spec, self.model.largest_input()
-        if spec.keep_aspect:
-            raise InputError(
-                "transformers runs RF-DETR rightly only on squares (model.keep_aspect). Use --format onnx."
-            )
-        if (patches := height * width // spec.patch_size**2) < spec.queries:
-            raise InputError(
-                f"transformers needs a patch for each of the {spec.queries} queries, and this model's input has "
-                f"{patches}. Use --format onnx."
-            )
-        return {"height": height, "width": width}
-
-    def write_library_config(self, folder: Path, classes: Sequence[str]) -> None:
-        super().write_library_config(folder, [*classes, BACKGROUND] if self.model.spec.background_row else classes)
-
-    def library_tensors(self) -> dict[str, Tensor]:
-        tensors = super().library_tensors()
-        if self.model.spec.background_row:  # transformers would report it as a class
-            tensors["class_embed.bias"] = torch.cat([tensors["class_embed.bias"][:-1], torch.tensor([NEVER])])
-        return tensors
+UNDECAYED = r"\.embeddings\.|\.encoder\.layer\..*\.bias$"  # besides the norms: the ViT's embeddings and biases
 
 
 class RfDetr(SetDetector):
     """Takes the fields of `RfDetrSpec` as keyword arguments."""
 
-    family, title = "rfdetr", "RF-DETR"
+    family = "rfdetr"
+    title = "RF-DETR"
     spec: RfDetrSpec
 
     def __init__(self, **arguments: Any) -> None:
         spec = RfDetrSpec.of(arguments)
-        if reason := self.unavailable():
-            raise ConfigError(reason)
-        super().__init__(spec, layers.build_network(spec), layers.HUB_NAMES)
+        super().__init__(spec, build_network(spec), HUB_NAMES)
 
-    @classmethod
-    def unavailable(cls) -> str | None:
-        return layers.missing_library()
+    def outputs(self, pixels: Tensor, execution: Execution, *constants: Tensor) -> tuple[Tensor, Tensor]:
+        """The sets are each group's proposals, and then each group's result after each decoder layer."""
+        model = self.network.model
+        tables = GridTables(*constants) if constants else self.constants(pixels)
+        memory = self._features(pixels, execution, tables)
+
+        patches = best_patches(model, memory, tables, self._groups)
+        anchors = tables.anchors[patches]
+        proposal_logits, proposal_boxes = execution.run("proposals", propose, model, memory, patches, anchors)
+
+        references = self._reference_boxes(proposal_boxes)
+        tokens = self._decode(references, memory, self._grid(pixels), execution)  # (layers, B, G × Q, C)
+        logits = in_full_precision(self.network.class_embed, tokens)
+        boxes = apply_deltas(references, self.network.bbox_embed(tokens))
+        return torch.cat([proposal_logits, self._as_sets(logits)]), torch.cat([proposal_boxes, self._as_sets(boxes)])
+
+    def constants(self, pixels: Tensor) -> GridTables:
+        return grid_tables(self._vit.embeddings, self._grid(pixels), pixels)
+
+    def criterion(
+        self, logits: Tensor, boxes: Tensor, targets: Targets, normalisers: Sequence[float]
+    ) -> dict[str, Tensor]:
+        num_boxes = normalisers[0] * self._groups  # every group is matched with every box
+        return iou_aware_losses(logits, boxes, targets, num_boxes)
+
+    def rank(self, logits: Tensor) -> Ranking:
+        """Every class has its own sigmoid, so one query can give several detections."""
+        logits = logits[..., : self.spec.num_classes]  # without any row for the background
+        _, num_queries, num_classes = logits.shape
+        best_logits, index = logits.flatten(1).topk(min(self.spec.max_detections, num_queries))
+        return Ranking(scores=best_logits.sigmoid(), queries=index // num_classes, classes=index % num_classes)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        long = self.largest_input()[0]
+        side, _ = self.largest_input()
         if not self.spec.keep_aspect:
-            return long, long
-        return self._whole_windows(long * height / max(height, width), long * width / max(height, width))
+            return side, side
+        long = max(height, width)
+        return self._whole_windows(side * height / long), self._whole_windows(side * width / long)
 
     def largest_input(self) -> tuple[int, int]:
         side = self.spec.image_size // self.spec.multiple * self.spec.multiple
         return side, side
 
+    def warnings_for(self, most_objects: int) -> list[str]:
+        warnings = super().warnings_for(most_objects)
+        side, _ = self.largest_input()
+        patches = (side // self.spec.patch_size) ** 2
+        if patches < most_objects:
+            warnings.append(
+                f"The densest image or tile has {most_objects} objects, but RF-DETR finds at most one object for each "
+                f"of its input's {patches} patches. Raise train.image_size."
+            )
+        return warnings
+
     def recomputable(self) -> list[str]:
-        blocks = [f"block{index}" for index, block in enumerate(self._blocks) if block.norm1.weight.requires_grad]
-        return [*(f"decoder{index}" for index in range(self.spec.decoder_layers)), *blocks, "projector", "proposals"]
+        parts = [f"decoder{index}" for index in range(self.spec.decoder_layers)]
+        for index, block in enumerate(self._blocks):
+            if block.norm1.weight.requires_grad:  # a frozen block keeps nothing for backward
+                parts.append(f"block{index}")
+        return [*parts, "projector", "proposals"]
 
     def depth_of(self, parameter_name: str) -> int | None:
         if block := re.search(r"\.encoder\.layer\.(\d+)\.", parameter_name):
             return int(block[1]) + 1
-        return 0 if ".embeddings." in parameter_name else None
+        if ".embeddings." in parameter_name:
+            return 0
+        return None
 
     def no_weight_decay(self) -> set[str]:
-        pattern = r"\.embeddings\.|\.encoder\.layer\..*\.bias$"
-        return super().no_weight_decay() | {name for name, _ in self.named_parameters() if re.search(pattern, name)}
-
-    def warnings_for(self, most_objects: int) -> list[str]:
-        patches = (self.largest_input()[0] // self.spec.patch_size) ** 2
-        note = f"RF-DETR finds at most one object for each of its input's {patches} patches. Raise train.image_size."
-        return super().warnings_for(most_objects) + [note] * (patches < most_objects)
+        undecayed = {name for name, _ in self.named_parameters() if re.search(UNDECAYED, name)}
+        return super().no_weight_decay() | undecayed
 
     def half_modules(self) -> list[nn.Module]:
         return autocast_layers(self, but=[self.network.class_embed, self.network.model.enc_out_class_embed])
@@ -106,74 +118,86 @@ class RfDetr(SetDetector):
     def load_pretrained(self, source: str | Pretrained, classes: Sequence[str], may_reset: bool = True) -> list[str]:
         return load_rfdetr(self, self.spec, source, classes, may_reset)
 
-    def exporter(self) -> SetExporter:
-        return RfDetrExporter(self)
-
-    def criterion(
-        self, logits: Tensor, boxes: Tensor, objects: Targets, normalisers: Sequence[float]
-    ) -> dict[str, Tensor]:
-        return iou_aware_losses(logits, boxes, objects, normalisers[0] * self._groups)
-
-    def ranked(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Every class has its own sigmoid, so one query can give several detections."""
-        logits = logits[..., : self.spec.num_classes]  # without any row for the background
-        scores, best = logits.flatten(1).topk(min(self.spec.max_detections, logits.shape[1]))
-        return scores.sigmoid(), best // logits.shape[2], best % logits.shape[2]
-
-    def constants(self, pixels: Tensor) -> layers.GridTables:
-        height, width = self._whole_windows(*pixels.shape[2:])
-        grid = height // self.spec.patch_size, width // self.spec.patch_size
-        return layers.grid_tables(self.network.model.backbone.backbone.embeddings, grid, pixels)
-
-    def outputs(self, pixels: Tensor, execution: Execution, *constants: Tensor) -> tuple[Tensor, Tensor]:
-        """The sets are each group's proposals, then each group's result after each decoder layer."""
-        model, groups = self.network.model, self._groups
-        tables = layers.GridTables(*constants) if constants else self.constants(pixels)
-        memory, grid = self._features(pixels, execution, tables)
-        patches, anchors = layers.best_patches(model, memory, tables, groups)
-        first_logits, first_boxes = execution.run("proposals", layers.proposals, model, memory, patches, anchors)
-
-        def learned(table: Tensor) -> Tensor:  # a small image has fewer patches than queries
-            return table.unflatten(0, (self.spec.groups, -1))[:groups, : patches.shape[2]].flatten(0, 1)
-
-        # From here on the groups stand side by side: (B, G × Q, ...).
-        starts = first_boxes.detach().transpose(0, 1).flatten(1, 2)
-        starts = layers.refined(starts, learned(model.reference_point_embed.weight))
-        x, y, width, height = starts.unbind(-1)
-        codes = sine_embedding(torch.stack([y, x, width, height], -1), self.spec.decoder_width // 2)
-        positions = model.decoder.ref_point_head(codes.flatten(2))
-        states = [learned(model.query_feat.weight).expand(pixels.shape[0], -1, -1)]
-        for index, layer in enumerate(model.decoder.layers):
-            inputs = layer, states[-1], positions, starts, memory, grid
-            states.append(execution.run(f"decoder{index}", layers.decoder_layer, *inputs))
-        tokens = model.decoder.layernorm(torch.stack(states[1:]))
-        results = exactly(self.network.class_embed, tokens), layers.refined(starts, self.network.bbox_embed(tokens))
-        logits, boxes = (each.unflatten(2, (groups, -1)).transpose(1, 2).flatten(0, 1) for each in results)
-        return torch.cat([first_logits, logits]), torch.cat([first_boxes, boxes])
-
-    def _features(
-        self, pixels: Tensor, execution: Execution, tables: layers.GridTables
-    ) -> tuple[Tensor, tuple[int, int]]:
-        """Return the projector's result, (B, patches, C), and the patches' grid."""
-        encoder, spec = self.network.model.backbone, self.spec
-        size = self._whole_windows(*pixels.shape[2:])
-        if size != pixels.shape[2:]:  # boxes are shares of the image, so they hold
+    def _features(self, pixels: Tensor, execution: Execution, tables: GridTables) -> Tensor:
+        """Run the ViT and the projector, and return the features that the decoder looks at, (B, patches, C)."""
+        spec = self.spec
+        rows, columns = self._grid(pixels)
+        size = rows * spec.patch_size, columns * spec.patch_size
+        if size != pixels.shape[2:]:  # labels are shares of the image, so they still hold
             pixels = F.interpolate(pixels, size, mode="bilinear")
-        tokens, taps = layers.windowed_tokens(encoder.backbone.embeddings, pixels, spec.windows, tables), []
-        for index, block in enumerate(self._blocks):
-            tokens = execution.run(f"block{index}", execution.target.kernel(type(block).forward), block, tokens)
-            taps += [tokens] * (index + 1 in spec.taps)
-        grid = size[0] // spec.patch_size, size[1] // spec.patch_size
-        return execution.run("projector", layers.feature_map, encoder, grid, spec.windows, *taps), grid
 
-    def _whole_windows(self, height: float, width: float) -> tuple[int, int]:
-        multiple = self.spec.multiple
-        return max(round(height / multiple), 1) * multiple, max(round(width / multiple), 1) * multiple
+        tokens = windowed_tokens(self._vit.embeddings, pixels, spec.windows, tables)
+        taps = []
+        for index, block in enumerate(self._blocks):
+            forward = execution.target.kernel(type(block).forward)
+            tokens = execution.run(f"block{index}", forward, block, tokens)
+            if index + 1 in spec.taps:
+                taps.append(tokens)
+        return execution.run("projector", project, self.network.model.backbone, (rows, columns), spec.windows, *taps)
+
+    def _reference_boxes(self, proposal_boxes: Tensor) -> Tensor:
+        """Turn (G, B, Q, 4) proposals into the boxes that every decoder layer starts from, (B, G × Q, 4)."""
+        num_queries = proposal_boxes.shape[2]
+        boxes = proposal_boxes.detach().transpose(0, 1).flatten(1, 2)
+        deltas = self._learned_rows(self.network.model.reference_point_embed, num_queries)
+        return apply_deltas(boxes, deltas)
+
+    def _decode(self, references: Tensor, memory: Tensor, grid: Grid, execution: Execution) -> Tensor:
+        """Return the queries' tokens after each decoder layer, (layers, B, G × Q, C)."""
+        model = self.network.model
+        x, y, width, height = references.unbind(dim=-1)
+        encoded = sine_embedding(torch.stack([y, x, width, height], dim=-1), self.spec.decoder_width // 2)
+        positions = model.decoder.ref_point_head(encoded.flatten(2))
+
+        batch_size, all_queries, _ = references.shape
+        tokens = self._learned_rows(model.query_feat, all_queries // self._groups).expand(batch_size, -1, -1)
+        after_each_layer = []
+        for index, layer in enumerate(model.decoder.layers):
+            tokens = execution.run(
+                f"decoder{index}", _decoder_layer, layer, tokens, positions, references, memory, grid
+            )
+            after_each_layer.append(tokens)
+        return model.decoder.layernorm(torch.stack(after_each_layer))
+
+    def _learned_rows(self, table: nn.Embedding, num_queries: int) -> Tensor:
+        """Return the rows that are in use, (G × Q, C). A small image has fewer patches, and so queries, than rows."""
+        by_group = table.weight.unflatten(0, (self.spec.groups, -1))
+        return by_group[: self._groups, :num_queries].flatten(0, 1)
+
+    def _as_sets(self, values: Tensor) -> Tensor:
+        """Turn (layers, B, G × Q, X) into (layers × G, B, Q, X)."""
+        return values.unflatten(2, (self._groups, -1)).transpose(1, 2).flatten(0, 1)
+
+    def _grid(self, pixels: Tensor) -> Grid:
+        _, _, height, width = pixels.shape
+        return self._whole_windows(height) // self.spec.patch_size, self._whole_windows(width) // self.spec.patch_size
+
+    def _whole_windows(self, side: float) -> int:
+        """Round a side, in pixels, so that each window has a whole number of patches."""
+        return max(round(side / self.spec.multiple), 1) * self.spec.multiple
+
+    @property
+    def _vit(self) -> Any:
+        return self.network.model.backbone.backbone
 
     @property
     def _blocks(self) -> list[Any]:
-        return list(self.network.model.backbone.backbone.encoder.layer)[: self.spec.taps[-1]]
+        """The ViT's blocks up to the last one that the decoder sees."""
+        return list(self._vit.encoder.layer)[: self.spec.taps[-1]]
 
     @property
     def _groups(self) -> int:
         return self.spec.groups if self.training else 1
+
+
+def _decoder_layer(
+    layer: Any, tokens: Tensor, positions: Tensor, references: Tensor, memory: Tensor, grid: Grid
+) -> Tensor:
+    """Call transformers' layer with arguments that are given by position, as `Execution.run` needs."""
+    return layer(
+        tokens,
+        position_embeddings=positions,
+        reference_points=references[:, :, None],  # for its one level of features
+        spatial_shapes_list=[grid],
+        encoder_hidden_states=memory,
+    )

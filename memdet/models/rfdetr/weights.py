@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import torch
@@ -16,94 +16,128 @@ from memdet.models.pretrained.plain_vit import is_plain_vit, plain_vit, require_
 from memdet.models.pretrained.sources import Pretrained, find_pretrained
 from memdet.models.rfdetr.network import HUB_NAMES, VIT
 from memdet.models.rfdetr.spec import RfDetrSpec
-from memdet.models.set_weights import repeated_queries, under_hub_names
+from memdet.models.set_prediction.weights import repeated_queries, under_hub_names
 
-POSITIONS, KERNEL = f"{VIT}embeddings.position_embeddings", f"{VIT}embeddings.patch_embeddings.projection.weight"
-QUERIES = ("query_feat.weight", "refpoint_embed.weight")
-_OF_A_GROUP = r"^(transformer\.enc_out\w+)\.(\d+)\."
-_UNUSED = r"\.mask_token$|^classifier\.|^_kp_active_mask$"
+POSITIONS = f"{VIT}embeddings.position_embeddings"
+PATCH_KERNEL = f"{VIT}embeddings.patch_embeddings.projection.weight"
+QUERY_TABLES = ("query_feat.weight", "refpoint_embed.weight")  # each has the groups' rows one after another
+GROUP_LAYER = re.compile(r"(?P<layer>transformer\.enc_out\w+)\.(?P<group>\d+)\.(?P<rest>.*)")
+UNUSED = r"\.mask_token$|^classifier\.|^_kp_active_mask$"
 
 
 def load_rfdetr(
     model: nn.Module, spec: RfDetrSpec, source: str | Pretrained, classes: Sequence[str], may_reset: bool
 ) -> list[str]:
+    """Do what `DetectionModel.load_pretrained` describes."""
     pretrained = find_pretrained(source, spec)
     require_heads(pretrained, spec.heads)
-    used = {name: tensor for name, tensor in pretrained.tensors.items() if not re.search(_UNUSED, name)}
+    model_state = model.state_dict()
+    used = {name: tensor for name, tensor in pretrained.tensors.items() if not re.search(UNUSED, name)}
+
     if is_plain_vit(used):
         tensors = _from_dinov2(pretrained, used, spec)
-        fresh = {name for name in model.state_dict() if not name.startswith(VIT)}
+        fresh = {name for name in model_state if not name.startswith(VIT)}
         notes = ["RF-DETR's projector and decoder start from random values. --weights coco learns much sooner."]
     else:
         tensors = under_hub_names(used, HUB_NAMES)
         fresh = set()
         notes = _fit_queries(tensors, spec)
-        notes += _fit_classes(tensors, model.state_dict(), pretrained, spec, classes, may_reset)
-    if POSITIONS in tensors:
-        first, grid = tensors[POSITIONS].tensor_split([1], 1)
-        old, new = math.isqrt(grid.shape[1]), spec.position_size // spec.patch_size
-        if old**2 == grid.shape[1]:
-            tensors[POSITIONS] = torch.cat([first, resized_grid(grid, (old, old), (new, new))], 1)
+        notes += _fit_classes(tensors, model_state, pretrained, spec, classes, may_reset)
+    _fit_positions(tensors, spec)
     load_exactly(model, tensors, pretrained.name, fresh, may_reset)
+
+    # The note lists the first word of each name, which for the mask token would be that of the whole ViT.
     unused = [re.sub(r".*\.(?=mask_token$)", "", name) for name in pretrained.tensors if name not in used]
-    return [*notes[:-1], with_unused(notes[-1], unused)]
+    notes[-1] = with_unused(notes[-1], unused)
+    return notes
+
+
+def _from_dinov2(pretrained: Pretrained, tensors: dict[str, Tensor], spec: RfDetrSpec) -> dict[str, Tensor]:
+    # This refuses the ViTs that memdet cannot run. Its result is of no use here: it has LayerScale folded in, which
+    # RF-DETR trains.
+    plain_vit(pretrained)
+    if not any(".layer_scale1." in name for name in tensors):
+        raise WeightsError(
+            f"{pretrained.name} is not a DINOv2 in transformers' format, which is what RF-DETR starts from. "
+            "Use --weights backbone, or --preset vitdet_s."
+        )
+    tensors = under_hub_names(tensors, ((r"^(dinov2\.)?", VIT), *HUB_NAMES))
+    if spec.patch_size == PATCH:
+        tensors[PATCH_KERNEL] = resized_patch_kernel(tensors[PATCH_KERNEL])
+    return tensors
+
+
+def _fit_positions(tensors: dict[str, Tensor], spec: RfDetrSpec) -> None:
+    """Resize the ViT's position table to the model's. One that is not square is left for `load_exactly` to report."""
+    if POSITIONS not in tensors:
+        return
+    of_class, of_patches = tensors[POSITIONS].tensor_split([1], dim=1)
+    old_side = math.isqrt(of_patches.shape[1])
+    new_side = spec.position_size // spec.patch_size
+    if old_side**2 == of_patches.shape[1]:
+        of_patches = resized_grid(of_patches, (old_side, old_side), (new_side, new_side))
+        tensors[POSITIONS] = torch.cat([of_class, of_patches], dim=1)
+
+
+def _fit_queries(tensors: dict[str, Tensor], spec: RfDetrSpec) -> list[str]:
+    """Cut or repeat the groups, and the queries in each. Return notes."""
+    group_layers = [match for match in map(GROUP_LAYER.match, tensors) if match]
+    old_groups = len({match["group"] for match in group_layers})
+    if not old_groups or any(name not in tensors or len(tensors[name]) % old_groups for name in QUERY_TABLES):
+        return []  # this is no RF-DETR, which `load_exactly` reports
+    old_queries = len(tensors[QUERY_TABLES[0]]) // old_groups
+    if old_groups == spec.groups and old_queries == spec.queries:
+        return []
+
+    # New group g starts from old group g % old_groups.
+    for match in group_layers:
+        tensor = tensors.pop(match.string)
+        for group in range(int(match["group"]), spec.groups, old_groups):
+            tensors[f"{match['layer']}.{group}.{match['rest']}"] = tensor
+    for name in QUERY_TABLES:
+        by_group = tensors[name].unflatten(0, (old_groups, old_queries))
+        by_group = by_group[torch.arange(spec.groups) % old_groups]
+        tensors[name] = repeated_queries(by_group, spec.queries).flatten(0, 1)
+    return [
+        f"The model's {spec.groups} groups of {spec.queries} queries start from the weights' {old_groups} groups of "
+        f"{old_queries}."
+    ]
 
 
 def _fit_classes(
     tensors: dict[str, Tensor],
-    own: dict[str, Tensor],
+    model_state: Mapping[str, Tensor],
     pretrained: Pretrained,
     spec: RfDetrSpec,
     classes: Sequence[str],
     may_reset: bool,
 ) -> list[str]:
-    """Fit the decoder's class layer, and that of each group's proposals, to `classes`. Return notes."""
-    names = [name for name in tensors if "class_embed." in name and name in own]
+    """Give the decoder's class layer, and that of each group's proposals, a row for each of `classes`. Return notes."""
+    names = [name for name in tensors if "class_embed." in name and name in model_state]
     if not names:
         return []
-    their_rows = len(tensors[names[0]])
+    old_rows = len(tensors[names[0]])
     has_background = pretrained.config.get("background_row") is True
-    match = match_classes(pretrained, their_rows - has_background, classes, may_reset)
+    match = match_classes(pretrained, old_rows - has_background, classes, may_reset)
+    notes = [match.note]
 
     # These layers also choose the patches that become queries. So, as in the package, a new class starts from an old
     # one, which knows what an object is. But not from one that is kept, whose objects it would then find as its own.
     spare_rows = cycle(match.spare_rows)
-    rows = [next(spare_rows, None) if row is None else row for row in match.rows]
-    notes = [match.note]
-    if spec.background_row:
-        rows.append(match.known_count if has_background else None)
+    rows = []
+    for row in match.rows:
+        if row is None:
+            row = next(spare_rows, None)
+        rows.append(row)
+
+    if spec.background_row and has_background:
+        rows.append(match.known_count)
+    elif spec.background_row:
+        rows.append(None)
     elif has_background:
         notes.append("Their last row, which names no class, is left out. model.background_row=True keeps it.")
+
     for name in names:
-        if len(tensors[name]) == their_rows:
-            tensors[name] = take_rows(tensors[name], own[name], rows)
+        if len(tensors[name]) == old_rows:
+            tensors[name] = take_rows(tensors[name], model_state[name], rows)
     return notes
-
-
-def _from_dinov2(pretrained: Pretrained, tensors: dict[str, Tensor], spec: RfDetrSpec) -> dict[str, Tensor]:
-    plain_vit(pretrained)  # for its refusals. Its result has no LayerScale, which this model trains.
-    if not any(".layer_scale1." in name for name in tensors):
-        raise WeightsError(
-            f"{pretrained.name} is no DINOv2 as transformers stores it, which RF-DETR starts from. "
-            "Use --weights backbone, or --preset vitdet_s."
-        )
-    tensors = under_hub_names(tensors, ((r"^(dinov2\.)?", VIT), *HUB_NAMES))
-    return tensors | {KERNEL: resized_patch_kernel(tensors[KERNEL])} if spec.patch_size == PATCH else tensors
-
-
-def _fit_queries(tensors: dict[str, Tensor], spec: RfDetrSpec) -> list[str]:
-    """Cut or repeat the groups, and the queries in each. Return notes."""
-    of_groups = [match for name in tensors if (match := re.match(_OF_A_GROUP, name))]
-    groups = len({match[2] for match in of_groups})
-    if not groups or any(name not in tensors or len(tensors[name]) % groups for name in QUERIES):
-        return []
-    count = len(tensors[QUERIES[0]]) // groups
-    if (groups, count) == (spec.groups, spec.queries):
-        return []
-    for match in of_groups:
-        tensor, copies = tensors.pop(match.string), range(int(match[2]), spec.groups, groups)
-        tensors |= {f"{match[1]}.{group}.{match.string[match.end() :]}": tensor for group in copies}
-    for name in QUERIES:
-        by_group = tensors[name].unflatten(0, (groups, count))[torch.arange(spec.groups) % groups]
-        tensors[name] = repeated_queries(by_group, spec.queries).flatten(0, 1)
-    return [f"The model's {spec.groups} groups of {spec.queries} queries start from the weights' {groups} of {count}."]

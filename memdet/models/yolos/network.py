@@ -1,25 +1,22 @@
-"""transformers' `YolosForObjectDetection`, and the names under which its weights are stored."""
+"""Building transformers' `YolosForObjectDetection`, and running its blocks one by one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memdet.execution import Execution
 from memdet.models.inputs import PATCH
+from memdet.models.set_prediction.layers import multi_head_attention
 from memdet.models.yolos.spec import YolosSpec
-
-if TYPE_CHECKING:
-    from transformers import YolosForObjectDetection
 
 MID_POSITIONS = "vit.encoder.mid_position_embeddings"
 HUB_NAMES = ((r"\.interpolation\.mid_position", ".mid_position"),)
 
 
-def build_network(spec: YolosSpec) -> "YolosForObjectDetection":
+def build_network(spec: YolosSpec) -> nn.Module:
     from transformers import YolosConfig, YolosForObjectDetection  # takes seconds, which loading a config should not
 
     options: dict[str, Any] = {
@@ -36,16 +33,17 @@ def build_network(spec: YolosSpec) -> "YolosForObjectDetection":
     }
     network = YolosForObjectDetection(YolosConfig(**options))
     # transformers starts these at zero, where all detection tokens would stay equal for ever.
-    for table in (network.vit.embeddings.detection_tokens, network.vit.embeddings.position_embeddings):
-        nn.init.normal_(table, std=0.02)
+    nn.init.normal_(network.vit.embeddings.detection_tokens, std=0.02)
+    nn.init.normal_(network.vit.embeddings.position_embeddings, std=0.02)
     return network
 
 
 @contextmanager
-def blocks_run_by(execution: Execution, blocks: nn.ModuleList, outputs: int) -> Iterator[None]:
-    """Send each block's forward through `execution.run`. transformers' own switch is for all blocks or none.
+def blocks_run_by(execution: Execution, blocks: nn.ModuleList, num_queries: int) -> Iterator[None]:
+    """Send each block's forward through `execution.run`, which can recompute some of them.
 
-    The last block then gives only the last `outputs` tokens, since nothing reads the others.
+    transformers' own switch recomputes all blocks or none. Within this context the last block returns only the
+    detection tokens, since nothing reads the others.
     """
 
     def run(part: str, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -53,7 +51,7 @@ def blocks_run_by(execution: Execution, blocks: nn.ModuleList, outputs: int) -> 
 
     for index, block in enumerate(blocks):
         if block is blocks[-1]:
-            forward = partial(_last_tokens, block, outputs)
+            forward = partial(_last_block, block, num_queries)
         else:
             forward = partial(execution.target.kernel(type(block).forward), block)
         block.forward = partial(run, f"block{index}", forward)  # type: ignore[method-assign]
@@ -61,14 +59,18 @@ def blocks_run_by(execution: Execution, blocks: nn.ModuleList, outputs: int) -> 
         yield
     finally:
         for block in blocks:
-            del block.forward
+            del block.forward  # which uncovers the class's own method again
 
 
-def _last_tokens(block: Any, count: int, tokens: Tensor, **_: Any) -> Tensor:
-    """Return `block(tokens)[:, -count:]`. The other tokens serve only as keys and values."""
-    attention, normalised = block.attention.attention, block.layernorm_before(tokens)
-    projected = attention.query(normalised[:, -count:]), attention.key(normalised), attention.value(normalised)
-    query, key, value = (part.unflatten(2, (attention.num_attention_heads, -1)).transpose(1, 2) for part in projected)
-    mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-    tokens = tokens[:, -count:] + block.attention.output.dense(mixed)
-    return tokens + block.output.dense(block.intermediate(block.layernorm_after(tokens)))
+def _last_block(block: Any, num_queries: int, tokens: Tensor, **_: Any) -> Tensor:
+    """Return `block(tokens)[:, -num_queries:]`, (B, Q, C). The other tokens serve only as keys and values."""
+    attention = block.attention.attention
+    normalised = block.layernorm_before(tokens)
+    query = attention.query(normalised[:, -num_queries:])
+    key = attention.key(normalised)
+    value = attention.value(normalised)
+    attended = multi_head_attention(query, key, value, attention.attention_head_size)
+
+    tokens = tokens[:, -num_queries:] + block.attention.output.dense(attended)
+    hidden = block.intermediate(block.layernorm_after(tokens))
+    return tokens + block.output.dense(hidden)

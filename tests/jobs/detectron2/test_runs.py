@@ -17,7 +17,6 @@ from memdet.data.datasets.demo import write_scenes
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, DataError, MemdetError, WeightsError
 from memdet.jobs.build import open_job
-from memdet.models import model_class
 
 pytestmark = pytest.mark.detectron2
 CONFIG = Path(__file__).with_name("tiny_config.py")
@@ -243,8 +242,6 @@ def test_detectron2_loads_a_preset_and_builds_its_model(name):
 
     theirs, ours = LazyConfig.load(str(configs_folder() / PRESETS[name] / f"{name}.py")), load_preset(name)
     assert to_plain(theirs) == to_plain(ours)
-    if reason := model_class(PRESETS[name]).unavailable():
-        pytest.skip(reason)
     with torch.device("meta"):
         assert instantiate(theirs.model).arguments == our_instantiate(ours.model).arguments
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from memdet.errors import WeightsError
+from memdet.models.exporting import exporter_for
 from memdet.models.pretrained.classes import match_classes
 from memdet.models.pretrained.coco import COCO_CLASSES, COCO_CLASSES_BY_ID
 from memdet.models.pretrained.sources import Pretrained
@@ -25,7 +26,7 @@ def as_run(model, folder):
 
 
 def as_export(model, folder):
-    model.exporter().write_library_config(folder, BEFORE)
+    exporter_for(model).write_library_config(folder, BEFORE)
     if model.family == "vitdet":
         torch.save({"model": model.state_dict()}, folder / "model.pth")
     else:
