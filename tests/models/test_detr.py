@@ -110,7 +110,7 @@ def test_it_learns_to_find_the_objects_of_two_images(tmp_path, no_report):
         "model.resnet_width": 16,
         "optimizer.lr": 1e-3,
         "optimizer.params.backbone_factor": 1,
-        "train.max_iter": 200,
+        "train.max_iter": 320,
         "train.image_size": 64,
         "lr_multiplier.milestones": [0.85],
         "train.eval_period": 0,
