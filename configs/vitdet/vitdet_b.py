@@ -14,7 +14,7 @@ model.image_size = "${train.image_size}"
 model.coco_weights = "detectron2://ViTDet/COCO/mask_rcnn_vitdet_b/f325346929/model_final_61ccd1.pkl"
 model.backbone_weights = "facebook/vit-mae-base"
 
-# Milder than the published 0.1 to 2.0, which needs its hundred epochs of COCO to pay.
+# The paper scales images by 0.1 to 2.0. That pays only over its hundred epochs of COCO, so this range is milder.
 dataloader.train.augmentation = L(ScaleJitter)(
     image_size="${train.image_size}",
     min_scale=0.5,

@@ -8,8 +8,8 @@ from torchvision.ops import batched_nms, box_iou, roi_align
 from memdet.execution import DeviceProfile, Execution
 from memdet.models import overlap
 from memdet.models.vitdet import boxes as box_ops
-from memdet.models.vitdet import mask_targets
-from memdet.models.vitdet.targets import Draw, Targets
+from memdet.models.vitdet import mask_loss, nms
+from memdet.models.vitdet.targets import RandomStream, Targets
 from memdet.structures import CropMasks, MaskCrop
 
 
@@ -39,9 +39,9 @@ def test_sampling_takes_its_share_of_positives_and_fills_up_with_negatives(posit
 
 
 def test_sampling_is_uniform():
-    truth = Targets.of([replace(tiny.sample(0, 32, 32), seed=seed) for seed in range(1500)], torch.zeros(()))
+    targets = Targets.of([replace(tiny.sample(0, 32, 32), seed=seed) for seed in range(1500)], torch.zeros(()))
     positive = (torch.arange(20) < 8).expand(1500, -1)
-    draws = box_ops.sample(positive, ~positive, 8, 2, truth.lots(Draw.ROIS, 20))[0]
+    draws = box_ops.sample(positive, ~positive, 8, 2, targets.random(RandomStream.ROIS, 20))[0]
     shares = draws.flatten().bincount() / len(draws)
     torch.testing.assert_close(shares, torch.where(positive[0], 2 / 8, 6 / 12), atol=0.05, rtol=0)
 
@@ -59,13 +59,14 @@ def test_the_rpn_head_gives_the_same_from_neighbourhoods_as_from_whole_maps(conv
         return logits, deltas, torch.autograd.grad(loss, [*levels, *head.parameters()])
 
     torch.testing.assert_close(
-        with_gradients(*head.at(levels, images, anchors)), with_gradients(logits.flatten(), deltas.flatten(0, 1))
+        with_gradients(*head.forward_at(levels, images, anchors)),
+        with_gradients(logits.flatten(), deltas.flatten(0, 1)),
     )
 
 
 @pytest.mark.parametrize("stack_pixels", [1, 1000, 2**22])
 def test_mask_targets_from_stacked_crops_equal_those_from_whole_masks(stack_pixels, monkeypatch):
-    monkeypatch.setattr(mask_targets, "STACK_PIXELS", stack_pixels)
+    monkeypatch.setattr(mask_loss, "STACK_PIXELS", stack_pixels)
     torch.manual_seed(0)
     places = [(0, 0, 20, 30), (20, 10, 33, 9), (66, 44, 20, 30), (0, 50, 14, 96), (90, 0, 5, 6), (40, 40, 1, 1)]
     whole, crops = torch.zeros(len(places), 1, 64, 96, dtype=torch.float64), []
@@ -77,7 +78,7 @@ def test_mask_targets_from_stacked_crops_equal_those_from_whole_masks(stack_pixe
     rois = torch.cat([tiny.sample(60).instances.boxes, corners]).double()
     objects, rois = torch.arange(len(places)).repeat_interleave(len(rois)), rois.repeat(len(places), 1)
 
-    found = mask_targets.mask_targets(samples, mask_targets.has_mask(samples, 3), objects, rois, 28, Execution())
+    found = mask_loss.mask_targets(samples, mask_loss.has_mask(samples, 3), objects, rois, 28, Execution())
 
     expected = roi_align(whole, torch.cat([objects[:, None], rois], 1), 28, aligned=True)[:, 0]
     decided = (expected - 0.5).abs() > 1e-9
@@ -163,8 +164,8 @@ def test_nms_in_calls_of_any_size_equals_torchvisions(monkeypatch):
     groups = torch.arange(12).repeat_interleave(torch.tensor(counts).flatten())
     expected = batched_nms(boxes, scores, groups, 0.3).sort().values
     for most in (1, 60, 1000):
-        monkeypatch.setitem(box_ops.NMS_BOXES, "cpu", most)
-        kept, found = box_ops.survivors(boxes, scores, groups % 4 * 100, counts, 0.3, DeviceProfile())
+        monkeypatch.setitem(nms.BOXES_PER_CALL, "cpu", most)
+        kept, found = nms.grouped_nms(boxes, scores, groups % 4 * 100, counts, 0.3, DeviceProfile())
         assert kept.nonzero()[:, 0].equal(expected)
         assert found == (groups[expected] // 4).bincount().tolist()
 

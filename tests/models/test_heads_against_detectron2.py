@@ -8,7 +8,7 @@ from torch import nn
 from memdet.execution import DeviceProfile, Execution
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.pooler import Pooler
-from memdet.models.vitdet.targets import Draw, Targets
+from memdet.models.vitdet.targets import RandomStream, Targets
 
 pytestmark = pytest.mark.detectron2
 LEVELS = ["p2", "p3", "p4", "p5", "p6"]
@@ -135,12 +135,12 @@ def test_losses_and_gradients_equal_detectron2s(pair, execution, objects, monkey
 
     ours, theirs, levels, images = pair
     sample = tiny.sample(objects, HEIGHT, WIDTH, seed=objects)
-    purposes = iter([Draw.ANCHORS, Draw.ROIS])
+    purposes = iter([RandomStream.ANCHORS, RandomStream.ROIS])
 
     def our_draw(labels, count, positive_fraction, background):
         positive, negative = (labels != -1) & (labels != background), labels == background
-        (lots,) = Targets.of([sample], levels[0]).lots(next(purposes), len(labels))
-        chosen, is_positive, counted = box_ops.sample(positive, negative, count, int(count * positive_fraction), lots)
+        (random,) = Targets.of([sample], levels[0]).random(next(purposes), len(labels))
+        chosen, is_positive, counted = box_ops.sample(positive, negative, count, int(count * positive_fraction), random)
         return chosen[is_positive], chosen[counted & ~is_positive]
 
     for module in ("proposal_generator.rpn", "roi_heads.roi_heads"):
@@ -149,7 +149,7 @@ def test_losses_and_gradients_equal_detectron2s(pair, execution, objects, monkey
     for bitmap, crop in zip(bitmaps, sample.instances.masks, strict=True):
         height, width = crop.pixels.shape
         bitmap[crop.top : crop.top + height, crop.left : crop.left + width] = torch.from_numpy(crop.pixels)
-    truth = Instances(
+    targets = Instances(
         (HEIGHT, WIDTH),
         gt_boxes=Boxes(sample.instances.boxes),
         gt_classes=sample.instances.classes,
@@ -157,8 +157,8 @@ def test_losses_and_gradients_equal_detectron2s(pair, execution, objects, monkey
     )
     features = dict(zip(LEVELS, levels, strict=True))
     with EventStorage():
-        proposals, expected = theirs.proposal_generator(images, features, [truth])
-        expected |= theirs.roi_heads(images, features, proposals, [truth])[1]
+        proposals, expected = theirs.proposal_generator(images, features, [targets])
+        expected |= theirs.roi_heads(images, features, proposals, [targets])[1]
 
     monkeypatch.setattr(ours.backbone, "forward", lambda *_: (levels, None))
     found = ours.losses([sample], [1], execution)

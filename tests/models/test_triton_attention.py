@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 
 from memdet.execution import DTYPES, DeviceProfile, Execution, KernelError
 from memdet.models.vitdet import triton_attention
-from memdet.models.vitdet.attention import resized_table, windowed_attention
+from memdet.models.vitdet.attention import resize_rel_pos, windowed_attention
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TRITON = DeviceProfile(attention="triton")
@@ -43,7 +43,7 @@ def plain(qkv, grid, heads, tables, window, padding):
     bias = 0
     for table, side, place in zip(tables, (rows, columns), (y, x), strict=True):
         offset = place[:, None] % side - place % side + side - 1
-        by_offset = query[:, :, leading:] @ resized_table(table, 2 * side - 1).T
+        by_offset = query[:, :, leading:] @ resize_rel_pos(table, 2 * side - 1).T
         bias = bias + by_offset.gather(3, offset.expand(len(qkv), heads, -1, -1))
         bias = bias.masked_fill(place[:, None] // side != place // side, -torch.inf)
     scores = query @ key.mT / query.shape[-1] ** 0.5 + F.pad(bias, (leading, 0, leading, 0))
@@ -166,7 +166,7 @@ def test_under_cudas_autocast_blocks_with_drop_path_stay_on_the_card_and_never_w
     execution = Execution(DeviceProfile("cuda", (8, 6), precision=precision, attention="triton"))
 
     with on_a_fake_card(vit, DTYPES[precision]) as card:
-        features = vit(torch.empty(8, 3, 80, 112, device="cuda"), execution, vit.survivors(range(8)))
+        features = vit(torch.empty(8, 3, 80, 112, device="cuda"), execution, vit.draw_keep_mask(range(8)))
         gradients = backward(features.sum())
 
     assert card.pinned and not card.reads  # drop path has sent the numbers of the images that it keeps

@@ -133,6 +133,6 @@ def test_drop_path_drops_at_its_rate_and_scales_what_it_keeps():
         for parameter in vit.parameters():
             parameter.zero_()
         vit.blocks[1].mlp.fc2.bias.fill_(1)
-        added = vit(torch.zeros(2000, 3, 16, 16), Execution(), vit.survivors(range(2000)))[:, 0, 0, 0]
+        added = vit(torch.zeros(2000, 3, 16, 16), Execution(), vit.draw_keep_mask(range(2000)))[:, 0, 0, 0]
     assert added.unique().tolist() == pytest.approx([0, 1 / 0.75])
     assert (added == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)

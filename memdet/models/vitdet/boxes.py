@@ -1,121 +1,127 @@
-"""Box arithmetic, matching, sampling and NMS. Boxes are (..., 4): x0, y0, x1, y1. An empty one is padding."""
+"""Box arithmetic, and the matching and sampling of anchors and proposals.
+
+Boxes are (..., 4): x0, y0, x1, y1 in pixels. An empty box overlaps nothing, and serves as padding.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import nms
 
-from memdet.execution import DeviceProfile
 from memdet.models.overlap import LEAST_AREA, area, intersections
 
-LARGEST_LOG_SCALE = math.log(1000 / 16)  # Faster R-CNN's bound on how much a box may grow
-# NMS is quadratic in the boxes of one call, but on a card each call waits for it. There, 2¹⁴ boxes take 32 MiB.
-NMS_BOXES = {"cpu": 1000, "cuda": 2**14}
+MAX_LOG_SCALE = math.log(1000 / 16)  # Faster R-CNN's bound on how much a box may grow
 
 
 @dataclass(frozen=True)
 class BoxCoder:
-    """Faster R-CNN's offsets: the centre's shift in box sides, and the logarithm of the change in size."""
+    """Converts between boxes and Faster R-CNN's deltas, which describe a box relative to a reference box.
+
+    The deltas are (dx, dy, dw, dh): the centre's shift in units of the reference's sides, and the logarithm of the
+    change in size. Each pair is multiplied by its weight.
+    """
 
     shift_weight: float = 1.0
     scale_weight: float = 1.0
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
-        (centre, size), (origin, unit) = _centre_and_size(boxes), _centre_and_size(references)
-        return torch.cat([self.shift_weight * (centre - origin) / unit, self.scale_weight * (size / unit).log()], -1)
+        """Return the deltas, (..., 4), that turn the references into the boxes."""
+        centre, size = centre_and_size(boxes)
+        reference_centre, reference_size = centre_and_size(references)
+        shift = self.shift_weight * (centre - reference_centre) / reference_size
+        log_scale = self.scale_weight * (size / reference_size).log()
+        return torch.cat([shift, log_scale], dim=-1)
 
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
-        origin, unit = _centre_and_size(references)
-        centre = origin + deltas[..., :2] / self.shift_weight * unit
-        size = (deltas[..., 2:] / self.scale_weight).clamp(max=LARGEST_LOG_SCALE).exp() * unit
-        return torch.cat([centre - size / 2, centre + size / 2], -1)
+        """Apply the deltas to the references, and return the boxes, (..., 4)."""
+        reference_centre, reference_size = centre_and_size(references)
+        centre = reference_centre + deltas[..., :2] / self.shift_weight * reference_size
+        log_scale = (deltas[..., 2:] / self.scale_weight).clamp(max=MAX_LOG_SCALE)
+        size = log_scale.exp() * reference_size
+        return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
+
+
+class Matches(NamedTuple):
+    """For each candidate box, the labelled object that it overlaps most. Each field is (..., A)."""
+
+    iou: Tensor
+    gt_indices: Tensor
+    is_best: Tensor  # whether some object has no better candidate than this one
+
+
+class Sampled(NamedTuple):
+    """The candidates that were drawn for a loss, with the positives first. Each field is (..., count)."""
+
+    indices: Tensor
+    positive: Tensor
+    valid: Tensor  # False for the rows that only fill up the count
+
+
+def centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the boxes' centres, (..., 2), and their widths and heights, (..., 2)."""
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + size / 2, size
 
 
 def clip(boxes: Tensor, limits: Tensor) -> Tensor:
-    """Clip to the image. A box that is not a number becomes empty, since RoIAlign would read out of bounds."""
+    """Clip boxes to an image whose `limits` are (width, height, width, height).
+
+    A coordinate that is NaN becomes 0, since RoIAlign would read out of bounds for it.
+    """
     return boxes.nan_to_num(0).clamp(min=0).minimum(limits)
 
 
-def take(boxes: Tensor, indices: Tensor) -> Tensor:
-    """Pick (B, S) rows from each image's own (B, N, 4)."""
-    return boxes.gather(1, indices[..., None].expand(-1, -1, 4))
+def gather(boxes: Tensor, indices: Tensor) -> Tensor:
+    """Pick the (B, S) indices from each image's own (B, N, 4) boxes, and return (B, S, 4)."""
+    return boxes.gather(1, indices[..., None].expand(-1, -1, boxes.shape[2]))
 
 
-def has_area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2:] > boxes[..., :2]).all(-1)
+def nonempty(boxes: Tensor) -> Tensor:
+    """Return which boxes have both a width and a height, (...)."""
+    return (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
 
 
-def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each candidate's highest IoU, the object that has it, and whether no candidate fits some object better.
+def match(candidates: Tensor, gt_boxes: Tensor) -> Matches:
+    """Match anchors or proposals, (..., A, 4), to the labelled boxes, (..., N, 4)."""
+    best_iou = candidates.new_zeros(*gt_boxes.shape[:-2], candidates.shape[-2])  # (..., A)
+    gt_indices = torch.zeros_like(best_iou, dtype=torch.int64)
+    is_best = torch.zeros_like(best_iou, dtype=torch.bool)
+    candidate_areas = area(candidates)[..., None, :]  # (..., 1, A)
+    gt_areas = area(gt_boxes).clamp(min=LEAST_AREA)[..., None]  # (..., N, 1)
 
-    Candidates are (..., A, 4), objects (..., N, 4), and each result is (..., A).
-    """
-    best_iou = candidates.new_zeros(*objects.shape[:-2], candidates.shape[-2])
-    best_object = torch.zeros_like(best_iou, dtype=torch.int64)
-    is_closest = torch.zeros_like(best_iou, dtype=torch.bool)
-    areas, object_areas = area(candidates)[..., None, :], area(objects).clamp(min=LEAST_AREA)[..., None]
-    # A chunk of objects sees all candidates. Chunks of candidates would need a second pass to find the closest.
-    for part, shared in intersections(candidates, objects):
-        iou = shared.div_((object_areas[..., part, :] + areas).sub_(shared))
-        chunk_iou, chunk_object = iou.max(-2)
-        best_object = torch.where(chunk_iou > best_iou, chunk_object + part.start, best_object)
+    # The whole IoU table of a crowded image would be larger than the model, so this takes n objects at a time.
+    # Taking a few candidates at a time instead would need a second pass to find each object's best.
+    for chunk, intersection in intersections(candidates, gt_boxes):
+        iou = intersection.div_((gt_areas[..., chunk, :] + candidate_areas).sub_(intersection))  # (..., n, A)
+        chunk_iou, chunk_indices = iou.max(dim=-2)
+        gt_indices = torch.where(chunk_iou > best_iou, chunk_indices + chunk.start, gt_indices)
         best_iou = torch.maximum(best_iou, chunk_iou)
-        closest_iou = iou.amax(-1, keepdim=True).clamp(min=torch.finfo(iou.dtype).tiny)
-        is_closest |= (iou == closest_iou).any(-2)
-    return best_iou, best_object, is_closest
+        # The clamp keeps an object that overlaps nothing, such as padding, from making every candidate its best.
+        best_iou_of_object = iou.amax(dim=-1, keepdim=True).clamp(min=torch.finfo(iou.dtype).tiny)  # (..., n, 1)
+        is_best |= (iou == best_iou_of_object).any(dim=-2)
+    return Matches(best_iou, gt_indices, is_best)
 
 
 def sample(
-    positive: Tensor, negative: Tensor, count: int, most_positive: int, lots: Tensor, crowding: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw up to `most_positive` positives, then negatives up to `count`. A positive's odds are 1 / `crowding`.
+    positive: Tensor, negative: Tensor, count: int, max_positive: int, random: Tensor, crowding: Tensor | None = None
+) -> Sampled:
+    """Draw up to `max_positive` positives, and then negatives until there are `count` candidates.
 
-    All arguments are (..., A), and `lots` are uniform in [0, 1). Return the indices, positives first, which of them are
-    positive, and which count at all. The length does not depend on the labels, so the host need not wait for them.
+    All tensors are (..., A), and `random` is uniform in [0, 1). A positive's odds are proportional to 1 / `crowding`.
+    The result's length does not depend on the labels, so Python need not wait for the GPU to compute them.
     """
-    weighted = lots if crowding is None else lots ** crowding.float()  # Efraimidis and Spirakis 2006
-    winning_lots, winners = torch.where(positive, weighted, -1).topk(min(most_positive, lots.shape[-1]))
-    rank = torch.where(negative, lots, -1)
-    rank.scatter_(-1, winners, torch.where(winning_lots >= 0, winning_lots + 2, rank.gather(-1, winners)))
-    rank, chosen = rank.topk(min(count, lots.shape[-1]))
-    return chosen, rank >= 2, rank >= 0
+    num_candidates = random.shape[-1]
+    positive_keys = random
+    if crowding is not None:
+        positive_keys = random ** crowding.float()  # weighted sampling (Efraimidis and Spirakis 2006)
+    drawn_keys, drawn = torch.where(positive, positive_keys, -1).topk(min(max_positive, num_candidates))
 
-
-def survivors(
-    boxes: Tensor, scores: Tensor, shifts: Tensor, counts: Sequence[Sequence[int]], iou: float, target: DeviceProfile
-) -> tuple[Tensor, list[int]]:
-    """Run NMS within each group, such as a level or a class, of each image.
-
-    Rows come image by image and group by group, and `counts` says how many each has. `shifts` move each box
-    clear of the other groups. Return which rows survive, and how many of each image.
-    """
-    calls = [(image, size) for image, row in enumerate(counts) for size in _packed(row, NMS_BOXES[target.device])]
-    survives, kept_counts = torch.zeros_like(scores, dtype=torch.bool), [0] * len(counts)
-    shifted, start = boxes + shifts[:, None], 0
-    # Images never share a call: a shift rounds the boxes, so their results would depend on their place in the batch.
-    for image, size in calls:
-        rows = slice(start, start := start + size)
-        kept = nms(shifted[rows], scores[rows], iou)
-        survives[rows].index_fill_(0, kept, True)
-        kept_counts[image] += len(kept)
-    return survives, kept_counts
-
-
-def _packed(counts: Sequence[int], most: int) -> Iterator[int]:
-    """Join successive counts into sums of at most `most`. A larger one stays whole."""
-    total = 0
-    for count in counts:
-        if total and total + count > most:
-            yield total
-            total = 0
-        total += count
-    if total:
-        yield total
-
-
-def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    size = boxes[..., 2:] - boxes[..., :2]
-    return boxes[..., :2] + size / 2, size
+    # One more top-k picks them all, because a drawn positive gets a priority of 2 to 3, a negative one of 0 to 1,
+    # and everything else -1.
+    priority = torch.where(negative, random, -1)
+    drawn_priority = torch.where(drawn_keys >= 0, drawn_keys + 2, priority.gather(-1, drawn))
+    priority.scatter_(-1, drawn, drawn_priority)
+    priority, indices = priority.topk(min(count, num_candidates))
+    return Sampled(indices, positive=priority >= 2, valid=priority >= 0)

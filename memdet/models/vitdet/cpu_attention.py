@@ -1,11 +1,11 @@
 """Attention over a large grid on the CPU, a few heads and queries at a time.
 
-The CPU's fused kernel pays for the folded width in every product, which is three times the arithmetic on a 64² grid.
-It takes a bias instead, but gives that no gradient, so the backward pass is written out here.
+The folded form widens the queries and keys, which on a grid of 64 × 64 triples the arithmetic of the CPU's fused
+kernel. That kernel can take the bias as a mask instead, but gives a mask no gradient. So the backward pass is written
+out here.
 """
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import torch
@@ -13,55 +13,76 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-HEADS_AT_ONCE, QUERIES_AT_ONCE = 4, 256  # so that a tile's scores stay near the cache
+# These keep a tile's scores near the size of the cache.
+HEADS_AT_ONCE = 4
+QUERIES_AT_ONCE = 256
 
 
-def tiled_attention(query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
-    """All are (B, tokens, heads, any width), as is the result. The query is scaled already."""
-    by_head = (part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value, by_row, by_column))
-    return _Tiled.apply(*by_head).unflatten(0, (len(query), -1)).transpose(1, 2)
+def tiled_attention(query: Tensor, key: Tensor, value: Tensor, row_bias: Tensor, column_bias: Tensor) -> Tensor:
+    """All tensors are (B, tokens, heads, any width), as is the result. The query is scaled already."""
+    inputs = (query, key, value, row_bias, column_bias)
+    output = _TiledAttention.apply(*(tensor.transpose(1, 2).flatten(0, 1).contiguous() for tensor in inputs))
+    return output.unflatten(0, (len(query), -1)).transpose(1, 2)
 
 
-def position_bias(by_row: Tensor, by_column: Tensor, key: Tensor) -> Tensor:
-    """Return (..., queries, keys). A last key beyond the grid is the shared token, which has no position."""
-    bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)
-    return F.pad(bias, (0, 1)) if key.shape[-2] > bias.shape[-1] else bias
+def position_bias(row_bias: Tensor, column_bias: Tensor, key: Tensor) -> Tensor:
+    """Add up (..., queries, H) and (..., queries, W) to the bias of each score, (..., queries, keys)."""
+    bias = (row_bias[..., :, None] + column_bias[..., None, :]).flatten(-2)
+    if key.shape[-2] > bias.shape[-1]:  # the last key is the class token, which has no position
+        return F.pad(bias, (0, 1))
+    return bias
 
 
-class _Tiled(torch.autograd.Function):
+class _TiledAttention(torch.autograd.Function):
+    """Its inputs and output are (B × heads, tokens, any width)."""
+
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
-        mixed = torch.empty_like(query)
-        for heads, tile in _tiles(query):
-            bias = position_bias(by_row[tile], by_column[tile], key)[None]
-            mixed[tile] = F.scaled_dot_product_attention(
-                query[tile][None], key[heads][None], value[heads][None], bias, scale=1.0
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, row_bias: Tensor, column_bias: Tensor) -> Tensor:
+        output = torch.empty_like(query)
+        for heads, queries in _tiles(query):
+            tile = (heads, queries)
+            bias = position_bias(row_bias[tile], column_bias[tile], key)
+            output[tile] = F.scaled_dot_product_attention(
+                query[tile][None], key[heads][None], value[heads][None], attn_mask=bias[None], scale=1.0
             )[0]
-            del bias
-        context.save_for_backward(query, key, value, by_row, by_column, mixed)
-        return mixed
+            del bias  # before the next tile's is made
+        ctx.save_for_backward(query, key, value, row_bias, column_bias, output)
+        return output
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
-        query, key, value, by_row, by_column, mixed = context.saved_tensors
-        of_query, of_key, of_value, of_row, of_column = map(torch.zeros_like, (query, key, value, by_row, by_column))
-        height, width = by_row.shape[-1], by_column.shape[-1]
-        upstream = upstream.contiguous()
-        weighted_mean = (upstream * mixed).sum(-1, keepdim=True)  # of the weights' gradient, which softmax subtracts
-        for heads, tile in _tiles(query):
-            weights = position_bias(by_row[tile], by_column[tile], key).baddbmm_(query[tile], key[heads].mT).softmax(-1)
-            of_value[heads].baddbmm_(weights.mT, upstream[tile])
-            of_scores = (upstream[tile] @ value[heads].mT).sub_(weighted_mean[tile]).mul_(weights)
-            of_query[tile] = of_scores @ key[heads]
-            of_key[heads].baddbmm_(of_scores.mT, query[tile])
-            on_grid = of_scores[..., : height * width].unflatten(-1, (height, width))
-            of_row[tile], of_column[tile] = on_grid.sum(-1), on_grid.sum(-2)
-            del weights, of_scores, on_grid  # before the next tile's are made
-        return of_query, of_key, of_value, of_row, of_column
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, row_bias, column_bias, output = ctx.saved_tensors
+        grad_query = torch.zeros_like(query)
+        grad_key = torch.zeros_like(key)
+        grad_value = torch.zeros_like(value)
+        grad_row_bias = torch.zeros_like(row_bias)
+        grad_column_bias = torch.zeros_like(column_bias)
+        height, width = row_bias.shape[-1], column_bias.shape[-1]
+        grad_output = grad_output.contiguous()
+        # Softmax's backward pass subtracts the weighted mean of the weights' gradient, which equals this.
+        delta = (grad_output * output).sum(dim=-1, keepdim=True)
+
+        for heads, queries in _tiles(query):
+            tile = (heads, queries)
+            # The attention weights, (heads, queries, keys), are computed again: first the bias, then the products.
+            weights = position_bias(row_bias[tile], column_bias[tile], key)
+            weights = weights.baddbmm_(query[tile], key[heads].mT).softmax(dim=-1)
+            grad_value[heads].baddbmm_(weights.mT, grad_output[tile])
+
+            grad_scores = (grad_output[tile] @ value[heads].mT).sub_(delta[tile]).mul_(weights)
+            grad_query[tile] = grad_scores @ key[heads]
+            grad_key[heads].baddbmm_(grad_scores.mT, query[tile])
+
+            grad_bias = grad_scores[..., : height * width].unflatten(-1, (height, width))
+            grad_row_bias[tile] = grad_bias.sum(dim=-1)
+            grad_column_bias[tile] = grad_bias.sum(dim=-2)
+            del weights, grad_scores, grad_bias  # before the next tile's are made
+        return grad_query, grad_key, grad_value, grad_row_bias, grad_column_bias
 
 
-def _tiles(query: Tensor) -> Iterator[tuple[slice, tuple[slice, slice]]]:
-    for head, token in product(range(0, len(query), HEADS_AT_ONCE), range(0, query.shape[1], QUERIES_AT_ONCE)):
-        heads = slice(head, head + HEADS_AT_ONCE)
-        yield heads, (heads, slice(token, token + QUERIES_AT_ONCE))
+def _tiles(query: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Yield the heads and the queries of each tile."""
+    for head in range(0, len(query), HEADS_AT_ONCE):
+        for token in range(0, query.shape[1], QUERIES_AT_ONCE):
+            yield slice(head, head + HEADS_AT_ONCE), slice(token, token + QUERIES_AT_ONCE)

@@ -1,6 +1,7 @@
-"""ViTDet's inference with no shape that depends on a value.
+"""ViTDet's detection as the ONNX graph runs it, in which no shape depends on a value.
 
-Where the model drops a box, this keeps its row and marks it, so a runtime can plan its memory from the image's size.
+Where the model drops a box, the graph keeps its row and gives it the score `ABSENT`. So a runtime can plan its memory
+from the size of the image alone.
 """
 
 from typing import Any
@@ -13,93 +14,126 @@ from torchvision.ops import nms, roi_align
 from memdet.execution import Execution
 from memdet.models.exporting import normalised
 from memdet.models.inputs import PATCH
+from memdet.models.overlap import area
 from memdet.models.vitdet import boxes as box_ops
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.model import ViTDet
-from memdet.models.vitdet.pooler import POOLED_LEVELS, level_of
+from memdet.models.vitdet.pooler import POOLED_LEVELS, assign_levels
 from memdet.models.vitdet.pyramid import STRIDES
-from memdet.models.vitdet.regions import STAGE_CODERS
+from memdet.models.vitdet.roi_losses import STAGE_CODERS
 from memdet.models.vitdet.rpn import NMS_IOU
 
-op: Any = opset18  # its annotations describe ONNX values, and the exporter passes its own stand-ins
+op: Any = opset18  # its annotations describe ONNX values, but the exporter passes its own stand-ins for them
 ABSENT = -1e30  # the score of a row that holds no box
 EXECUTION = Execution()
 
 
 class GraphViTDet(nn.Module):
+    """The module that is traced for ONNX."""
+
     def __init__(self, model: ViTDet) -> None:
         super().__init__()
-        self.model, self.spec = model, model.spec
+        self.model = model
+        self.spec = model.spec
 
     def forward(self, image: Tensor, size: Tensor) -> tuple[Tensor, ...]:
-        """Take (B, 3, H, W) uint8, and the heights and widths, (B, 2), of the parts that are not padding."""
-        heights, widths = size[:, :, None, None, None].unbind(1)
-        inside = (torch.arange(image.shape[2])[:, None] < heights) & (torch.arange(image.shape[3]) < widths)
-        levels, tokens = self.model.backbone(normalised(image, self.spec.statistics) * inside, EXECUTION)
-        limits = size.flip(1).repeat(1, 2).float()[:, None]
-        boxes, present = self._propose(levels, limits)
-        boxes, scores = self._refine(levels, tokens, boxes, limits)
+        """Take padded images, (B, 3, H, W) uint8, and each one's height and width before padding, (B, 2).
 
-        scores = torch.where(present[:, None], scores.mT, ABSENT)
-        scores, places = _best_after_nms(boxes, scores, self.spec.nms_threshold, self.spec.max_detections)
-        present = scores > ABSENT
-        classes = places // boxes.shape[2] * present
-        boxes = box_ops.take(boxes.flatten(1, 2), places) * present[..., None]
-        outputs = boxes, scores.clamp(min=0), classes
-        if (mask_head := self.model.roi_heads.mask_head) is None:
-            return outputs
-        masks = mask_head(self._pool(levels, boxes, MASK_POOL), classes.flatten())
-        return *outputs, masks.sigmoid().unflatten(0, classes.shape)
+        Return boxes, (B, M, 4), scores, (B, M), classes, (B, M), and with a mask head masks, (B, M, 28, 28).
+        """
+        heights, widths = size[:, :, None, None, None].unbind(1)  # each (B, 1, 1, 1)
+        in_image = (torch.arange(image.shape[2])[:, None] < heights) & (torch.arange(image.shape[3]) < widths)
+        pixels = normalised(image, self.spec.statistics) * in_image
+        features, vit_features = self.model.backbone(pixels, EXECUTION)
 
-    def _propose(self, levels: list[Tensor], limits: Tensor) -> tuple[Tensor, Tensor]:
+        limits = size.flip(1).repeat(1, 2).float()[:, None]  # (B, 1, 4)
+        proposals, present = self._propose(features, limits)
+        boxes, scores = self._run_stages(features, vit_features, proposals, limits)
+        scores = torch.where(present[:, None], scores.mT, ABSENT)  # (B, K, P)
+
+        scores, indices = _top_after_nms(boxes, scores, self.spec.nms_threshold, self.spec.max_detections)
+        present = scores > ABSENT  # (B, M)
+        classes = indices // boxes.shape[2] * present
+        boxes = box_ops.gather(boxes.flatten(1, 2), indices) * present[..., None]
+        scores = scores.clamp(min=0)
+
+        mask_head = self.model.roi_heads.mask_head
+        if mask_head is None:
+            return boxes, scores, classes
+        mask_logits = mask_head(self._pool(features, boxes, MASK_POOL), classes.flatten())
+        return boxes, scores, classes, mask_logits.sigmoid().unflatten(0, classes.shape)
+
+    def _propose(self, features: list[Tensor], limits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the proposals, (B, P, 4), and which rows hold one, (B, P)."""
         rpn = self.model.proposal_generator
-        boxes, logits, level_numbers = rpn.candidates(levels, rpn.anchors(levels))
-        boxes = box_ops.clip(boxes, limits)
-        competes = (level_numbers == torch.arange(len(levels))[:, None]) & box_ops.has_area(boxes)[:, None]
-        boxes, logits = boxes[:, None].repeat(1, len(levels), 1, 1), torch.where(competes, logits[:, None], ABSENT)
-        logits, places = _best_after_nms(boxes, logits, NMS_IOU, self.spec.post_nms_topk[1])
-        return box_ops.take(boxes.flatten(1, 2), places), logits > ABSENT
+        candidates = rpn.candidates(features, rpn.anchors(features))
+        boxes = box_ops.clip(candidates.boxes, limits)  # (B, M, 4)
 
-    def _refine(self, levels: list[Tensor], tokens: Tensor, boxes: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each class's boxes, (B, K, P, 4), and the scores, (B, P, K)."""
-        heads, stage_scores, side = self.model.roi_heads, [], self.spec.class_pool
+        # NMS runs for each of the L levels on all the candidates, but those of the other levels are absent.
+        on_level = candidates.levels == torch.arange(len(features))[:, None]  # (L, M)
+        present = on_level & box_ops.nonempty(boxes)[:, None]  # (B, L, M)
+        boxes = boxes[:, None].repeat(1, len(features), 1, 1)
+        logits = torch.where(present, candidates.logits[:, None], ABSENT)
+        logits, indices = _top_after_nms(boxes, logits, NMS_IOU, self.spec.post_nms_topk[1])
+        return box_ops.gather(boxes.flatten(1, 2), indices), logits > ABSENT
+
+    def _run_stages(
+        self, features: list[Tensor], vit_features: Tensor, rois: Tensor, limits: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return each class's refined boxes, (B, K, P, 4), and the scores, (B, P, K)."""
+        heads = self.model.roi_heads
+        stage_scores = []
         for stage in range(len(heads.stages)):
-            own_tokens = align_regions(tokens, *_rows(boxes), side, 1 / PATCH) if side else None
-            outputs = heads.run_stage(stage, self._pool(levels, boxes, BOX_POOL), own_tokens, EXECUTION)
-            logits, deltas = (output.unflatten(0, boxes.shape[:2]) for output in outputs)
-            stage_scores.append(logits.softmax(2)[..., :-1])
-            refined = box_ops.clip(STAGE_CODERS[stage].decode(deltas, boxes[:, :, None]), limits[:, None])
-            boxes = refined[:, :, 0]
-        return refined.transpose(1, 2).expand(-1, self.spec.num_classes, -1, -1), torch.stack(stage_scores).mean(0)
+            pooled_vit_features = None
+            if self.spec.class_pool:
+                pooled_vit_features = align_regions(vit_features, *_flatten(rois), self.spec.class_pool, 1 / PATCH)
+            logits, deltas = heads.run_stage(
+                stage, self._pool(features, rois, BOX_POOL), pooled_vit_features, EXECUTION
+            )
+            logits = logits.unflatten(0, rois.shape[:2])  # (B, P, K + 1)
+            deltas = deltas.unflatten(0, rois.shape[:2])  # (B, P, K or 1, 4)
+            stage_scores.append(logits.softmax(dim=2)[..., :-1])
+            boxes = box_ops.clip(STAGE_CODERS[stage].decode(deltas, rois[:, :, None]), limits[:, None])
+            rois = boxes[:, :, 0]
+        boxes = boxes.transpose(1, 2).expand(-1, self.spec.num_classes, -1, -1)
+        return boxes, torch.stack(stage_scores).mean(dim=0)
 
-    def _pool(self, levels: list[Tensor], boxes: Tensor, side: int) -> Tensor:
-        """Return (B × N, C, side, side) for (B, N, 4) boxes."""
-        boxes, images = _rows(boxes)
-        own_level = level_of(boxes, self.spec.anchor_size)[:, None]
+    def _pool(self, features: list[Tensor], boxes: Tensor, side: int) -> Tensor:
+        """Return (B × R, C, side, side) for (B, R, 4) boxes."""
+        boxes, image_indices = _flatten(boxes)
+        levels = assign_levels(area(boxes), self.spec.anchor_size)[:, None]  # (B × R, 1)
         pooled = boxes.new_zeros(())
-        for index in range(POOLED_LEVELS):
-            # On the other levels a box is made empty, which costs no samples.
-            here = own_level == index
-            regions = align_regions(levels[index], boxes * here, images, side, 1 / STRIDES[index])
-            pooled = torch.where(here[..., None, None], regions, pooled)
+        for level in range(POOLED_LEVELS):
+            # The boxes of the other levels are made empty, so that RoIAlign takes no samples for them.
+            on_level = levels == level
+            from_level = align_regions(features[level], boxes * on_level, image_indices, side, 1 / STRIDES[level])
+            pooled = torch.where(on_level[..., None, None], from_level, pooled)
         return pooled
 
 
-def _rows(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return (B, N, 4) boxes as (B × N, 4), and each one's image."""
-    return boxes.flatten(0, 1), torch.arange(boxes.shape[0])[:, None].expand(boxes.shape[:2]).flatten()
+def _flatten(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return (B, R, 4) boxes as (B × R, 4), and the index of each one's image, (B × R,)."""
+    image_indices = torch.arange(boxes.shape[0])[:, None].expand(boxes.shape[:2])
+    return boxes.flatten(0, 1), image_indices.flatten()
 
 
-def _best_after_nms(boxes: Tensor, scores: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
-    """Suppress within each group of (B, G, N, 4) and (B, G, N). Return the best scores, and their places in G × N."""
-    remaining = suppress(boxes.flatten(0, 1), scores.flatten(0, 1), iou, count).reshape(scores.shape).flatten(1)
+def _top_after_nms(boxes: Tensor, scores: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
+    """Run NMS within each of G groups of boxes, (B, G, M, 4), with scores (B, G, M).
+
+    Return each image's best scores over all groups, (B, count), and their indices among its G × M rows.
+    """
+    remaining = suppress(boxes.flatten(0, 1), scores.flatten(0, 1), iou, count)  # (B × G, M)
+    remaining = remaining.reshape(scores.shape).flatten(1)  # (B, G × M)
     return remaining.topk(min(count, remaining.shape[1]))
+
+
+# NMS and RoIAlign are custom operators, so that the tracer does not look inside them. Each has a version for PyTorch,
+# a "fake" one that gives only the shape of its result, and a translation to ONNX's own operator.
 
 
 @torch.library.custom_op("memdet::suppress", mutates_args=())
 def suppress(boxes: Tensor, scores: Tensor, iou: float, count: int) -> Tensor:
-    """Return the scores, with ABSENT for all but each group's best `count` survivors of NMS."""
+    """Return the (G, M) scores, with `ABSENT` for all but the best `count` boxes of each group that survive NMS."""
     remaining = torch.full_like(scores, ABSENT)
     for group, group_scores in enumerate(scores):
         kept = nms(boxes[group], group_scores, iou)[:count]
@@ -107,30 +141,39 @@ def suppress(boxes: Tensor, scores: Tensor, iou: float, count: int) -> Tensor:
     return remaining
 
 
-@torch.library.custom_op("memdet::align_regions", mutates_args=())
-def align_regions(level: Tensor, boxes: Tensor, images: Tensor, side: int, scale: float) -> Tensor:
-    return roi_align(level, torch.cat([images[:, None], boxes], 1), side, scale, aligned=True)
-
-
-suppress.register_fake(lambda boxes, scores, iou, count: torch.empty_like(scores))
-align_regions.register_fake(
-    lambda level, boxes, images, side, scale: level.new_empty(boxes.shape[0], level.shape[1], side, side)
-)
+@suppress.register_fake
+def _suppress_fake(boxes: Tensor, scores: Tensor, iou: float, count: int) -> Tensor:
+    return torch.empty_like(scores)
 
 
 def _suppress_in_onnx(boxes: Any, scores: Any, iou: float, count: int) -> Any:
-    limits = op.Constant(value_ints=[count]), op.Constant(value_floats=[iou]), op.Constant(value_floats=[ABSENT / 2])
-    triples = op.NonMaxSuppression(boxes, op.Unsqueeze(scores, [1]), *limits)  # group, 0, box
-    kept = op.Gather(triples, [0, 2], axis=1)
-    nothing = op.Expand(op.Constant(value_float=ABSENT), op.Shape(scores))
-    return op.ScatterND(nothing, kept, op.GatherND(scores, kept))
+    max_boxes = op.Constant(value_ints=[count])
+    iou_threshold = op.Constant(value_floats=[iou])
+    score_threshold = op.Constant(value_floats=[ABSENT / 2])
+    # Each group is passed as an image with one class, so each row of the result is (group, 0, box).
+    selected = op.NonMaxSuppression(boxes, op.Unsqueeze(scores, [1]), max_boxes, iou_threshold, score_threshold)
+    kept = op.Gather(selected, [0, 2], axis=1)
+    all_absent = op.Expand(op.Constant(value_float=ABSENT), op.Shape(scores))
+    return op.ScatterND(all_absent, kept, op.GatherND(scores, kept))
 
 
-def _align_regions_in_onnx(level: Any, boxes: Any, images: Any, side: int, scale: float) -> Any:
+@torch.library.custom_op("memdet::align_regions", mutates_args=())
+def align_regions(feature_map: Tensor, boxes: Tensor, image_indices: Tensor, side: int, scale: float) -> Tensor:
+    """RoIAlign, with the images' indices apart from the (R, 4) boxes, as ONNX has them."""
+    rois = torch.cat([image_indices[:, None], boxes], dim=1)
+    return roi_align(feature_map, rois, side, scale, aligned=True)
+
+
+@align_regions.register_fake
+def _align_regions_fake(feature_map: Tensor, boxes: Tensor, image_indices: Tensor, side: int, scale: float) -> Tensor:
+    return feature_map.new_empty(boxes.shape[0], feature_map.shape[1], side, side)
+
+
+def _align_regions_in_onnx(feature_map: Any, boxes: Any, image_indices: Any, side: int, scale: float) -> Any:
     return op.RoiAlign(
-        level,
+        feature_map,
         boxes,
-        images,
+        image_indices,
         coordinate_transformation_mode="half_pixel",
         output_height=side,
         output_width=side,

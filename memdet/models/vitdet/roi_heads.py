@@ -1,155 +1,187 @@
-"""From proposals to losses or detections. Mask R-CNN is the cascade of one stage."""
+"""The second stage of the detector, from proposals to losses or to detections.
+
+Cascade R-CNN refines each box in three stages. Mask R-CNN is treated as a cascade of one stage.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from memdet.execution import Execution
 from memdet.models.inputs import upload
 from memdet.models.vitdet import boxes as box_ops
-from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL, MASK_SIDE, BoxPredictor, MaskHead, box_head
-from memdet.models.vitdet.mask_targets import has_mask, mask_targets
-from memdet.models.vitdet.pooler import Pooler
-from memdet.models.vitdet.regions import STAGE_CODERS, STAGE_IOUS, Regions, box_losses, draw, refined
+from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL, BoxPredictor, MaskHead, build_box_head
+from memdet.models.vitdet.mask_loss import mask_loss
+from memdet.models.vitdet.nms import grouped_nms
+from memdet.models.vitdet.pooler import Pooler, drops_padding
+from memdet.models.vitdet.roi_losses import STAGE_CODERS, STAGE_IOUS, box_losses, next_stage_rois, sample_rois
 from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.models.vitdet.targets import Targets
-from memdet.structures import Detections
+from memdet.structures import BoxMasks, Instances
 
-MASKS_AT_ONCE = 128  # for each image of a batch
+MASKS_AT_ONCE = 128  # in detection, for each image of a batch
+
+
+@dataclass(frozen=True)
+class BatchDetections:
+    """The M scored boxes of a whole batch, sorted by image."""
+
+    boxes: Tensor  # (M, 4)
+    scores: Tensor  # (M,)
+    classes: Tensor  # (M,)
+    image_indices: Tensor  # (M,)
+
+    def __getitem__(self, rows: Tensor) -> "BatchDetections":
+        return BatchDetections(self.boxes[rows], self.scores[rows], self.classes[rows], self.image_indices[rows])
 
 
 class ROIHeads(nn.Module):
+    """A box head and a predictor for each stage, and the mask head."""
+
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
         self.spec = spec
-        count = len(STAGE_IOUS) if spec.cascade else 1
-        # A tuple, so that the modules are registered once, under detectron2's names.
-        self.stages = tuple((box_head(spec), BoxPredictor(spec)) for _ in range(count))
-        heads, predictors = zip(*self.stages, strict=True)
-        self.box_head = nn.ModuleList(heads) if spec.cascade else heads[0]
-        self.box_predictor = nn.ModuleList(predictors) if spec.cascade else predictors[0]
+        num_stages = len(STAGE_IOUS) if spec.cascade else 1
+        # PyTorch does not look into a tuple, so each module is registered only once, under detectron2's name for it.
+        self.stages = tuple((build_box_head(spec), BoxPredictor(spec)) for _ in range(num_stages))
+        self.box_head: nn.Module
+        self.box_predictor: nn.Module
+        if spec.cascade:
+            self.box_head = nn.ModuleList(head for head, _ in self.stages)
+            self.box_predictor = nn.ModuleList(predictor for _, predictor in self.stages)
+        else:
+            self.box_head, self.box_predictor = self.stages[0]
         self.mask_head = MaskHead(spec) if spec.masks else None
 
-    def losses(self, pooler: Pooler, proposals: Tensor, truth: Targets, execution: Execution) -> dict[str, Tensor]:
-        """Return the sum over the images of each image's own mean."""
-        drawn = regions = draw(self.spec, proposals, truth)
-        losses: dict[str, Tensor] = {}
+    def losses(self, pooler: Pooler, proposals: Tensor, targets: Targets, execution: Execution) -> dict[str, Tensor]:
+        """Return the losses on RoIs drawn from the (B, P, 4) proposals. Each is an image's mean, summed over images."""
+        first_rois = sample_rois(self.spec, proposals, targets)
+        rois = first_rois
+        losses = {}
         for stage in range(len(self.stages)):
-            logits, deltas = self._stage_outputs(stage, pooler, regions.boxes, execution)
-            of_class, of_box = box_losses(self.spec, stage, logits, deltas, regions, truth)
+            logits, deltas = self._pool_and_run_stage(stage, pooler, rois.boxes, execution)
+            loss_cls, loss_box_reg = box_losses(self.spec, stage, logits, deltas, rois, targets)
             suffix = f"_stage{stage}" if self.spec.cascade else ""
-            losses |= {f"loss_cls{suffix}": of_class, f"loss_box_reg{suffix}": of_box}
+            losses[f"loss_cls{suffix}"] = loss_cls
+            losses[f"loss_box_reg{suffix}"] = loss_box_reg
             if stage + 1 < len(self.stages):
-                regions = refined(stage, deltas, regions, truth)
+                rois = next_stage_rois(stage, deltas, rois, targets)
+
         if self.mask_head is not None:
-            losses["loss_mask"] = self._mask_loss(self.mask_head, pooler, drawn, truth, execution)
+            losses["loss_mask"] = mask_loss(self.spec, self.mask_head, pooler, first_rois, targets, execution)
         return losses
 
-    def detect(self, pooler: Pooler, boxes: Tensor, limits: Tensor, execution: Execution) -> list[Detections]:
-        """Turn (B, P, 4) proposals into each image's detections."""
-        present = box_ops.has_area(boxes)
-        if _drops_padding(execution):
-            width = int(present.sum(1).max())
-            boxes, present = boxes[:, :width], present[:, :width]
-        stage_scores = []
-        for stage in range(len(self.stages)):
-            logits, deltas = self._stage_outputs(stage, pooler, boxes, execution)
-            stage_scores.append(logits.softmax(2)[..., :-1])
-            if stage + 1 < len(self.stages):
-                boxes = box_ops.clip(STAGE_CODERS[stage].decode(deltas[:, :, 0], boxes), limits)
-        scores = torch.stack(stage_scores).mean(0) * present[..., None]  # (B, P, K)
+    def detect(self, pooler: Pooler, proposals: Tensor, limits: Tensor, execution: Execution) -> list[Instances]:
+        """Turn (B, P, 4) proposals into each image's detections, best first."""
+        rois, scores, deltas = self._run_stages(pooler, proposals, limits, execution)
+        finite = (scores.sum(dim=(1, 2)) + deltas.sum(dim=(1, 2, 3), dtype=scores.dtype)).isfinite()  # (B,)
+        found, counts = self._select_detections(rois, scores, deltas, limits, execution)
 
-        finite = (scores.sum((1, 2)) + deltas.sum((1, 2, 3), dtype=scores.dtype)).isfinite()
-        passing = self._passing(scores, execution)
-        images, classes, rois = upload(np.stack(passing.nonzero()), boxes.device)
-        deltas, limits = deltas.expand(-1, -1, self.spec.num_classes, -1)[images, rois, classes], limits[images, 0]
-        boxes = box_ops.clip(STAGE_CODERS[stage].decode(deltas, boxes[images, rois]), limits)
-        scores = scores[images, rois, classes]
-        shifts = classes * (limits.amax(1) + 1)
-        best, counts = self._best(boxes, scores, images, shifts, passing.sum(2), execution)
-        boxes, scores, classes, images = boxes[best], scores[best], classes[best], images[best]
-
-        columns = [boxes, scores, classes]
-        if (head := self.mask_head) is not None:
-            chunks = zip(*(part.split(MASKS_AT_ONCE * len(counts)) for part in (boxes, images, classes)), strict=True)
-            masks = [head(pooler(part, owners, MASK_POOL), kinds).sigmoid() for part, owners, kinds in chunks]
-            columns.append(torch.cat(masks))
-        rows = zip(*(column.split(counts) for column in columns), strict=True)
-        return [replace(Detections(*own), finite=flag) for own, flag in zip(rows, finite, strict=True)]
+        boxes = found.boxes.split(counts)
+        top_scores = found.scores.split(counts)
+        classes = found.classes.split(counts)
+        masks: list[BoxMasks | None] = [None] * len(counts)
+        if self.mask_head is not None:
+            probabilities = self._predict_masks(self.mask_head, pooler, found, len(counts))
+            masks = [BoxMasks(part) for part in probabilities.split(counts)]
+        return [
+            Instances(boxes[image], classes[image], top_scores[image], masks[image], finite=finite[image])
+            for image in range(len(counts))
+        ]
 
     def run_stage(
-        self, stage: int, pooled: Tensor, tokens: Tensor | None, execution: Execution
+        self, stage: int, features: Tensor, vit_features: Tensor | None, execution: Execution
     ) -> tuple[Tensor, Tensor]:
-        if self.spec.cascade and pooled.requires_grad:
-            # The stages' losses add up, and together they should pull on the backbone as hard as one.
-            count = len(self.stages)
-            for part in (pooled, tokens):
-                if part is not None and part.requires_grad:
-                    part.register_hook(lambda gradient: gradient / count)
+        """Return one stage's logits and deltas for pooled features. `BoxPredictor.forward` gives the shapes."""
+        if self.spec.cascade:
+            # The stages' losses are summed. Together they should pull on the backbone as hard as one stage would.
+            _divide_gradient(features, len(self.stages))
+            _divide_gradient(vit_features, len(self.stages))
         head, predictor = self.stages[stage]
-        return predictor(execution.run("box_head", head, pooled), tokens)
+        return predictor(execution.run("box_head", head, features), vit_features)
 
-    def _stage_outputs(self, stage: int, pooler: Pooler, boxes: Tensor, execution: Execution) -> tuple[Tensor, Tensor]:
-        tokens = pooler.of_tokens(boxes, self.spec.class_pool) if self.spec.class_pool else None
-        logits, deltas = self.run_stage(stage, pooler.of_batch(boxes, BOX_POOL), tokens, execution)
+    def _pool_and_run_stage(
+        self, stage: int, pooler: Pooler, boxes: Tensor, execution: Execution
+    ) -> tuple[Tensor, Tensor]:
+        """Return the logits, (B, R, K + 1), and the deltas, (B, R, K or 1, 4), for (B, R, 4) boxes."""
+        vit_features = None
+        if self.spec.class_pool:
+            vit_features = pooler.pool_vit_features(boxes, self.spec.class_pool)
+        logits, deltas = self.run_stage(stage, pooler.pool_batch(boxes, BOX_POOL), vit_features, execution)
         return logits.unflatten(0, boxes.shape[:2]), deltas.unflatten(0, boxes.shape[:2])
 
-    def _passing(self, scores: Tensor, execution: Execution) -> NDArray[np.bool_]:
-        """Read which of the (B, P, K) scores go on to NMS, as (B, K, P)."""
-        passing = (scores > self.spec.score_threshold).cpu().numpy().transpose(0, 2, 1)
+    def _run_stages(
+        self, pooler: Pooler, rois: Tensor, limits: Tensor, execution: Execution
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the last stage's RoIs, (B, P, 4), the stages' mean scores, (B, P, K), and the last stage's deltas."""
+        present = box_ops.nonempty(rois)  # (B, P)
+        if drops_padding(execution):
+            most_present = int(present.sum(dim=1).max())
+            rois = rois[:, :most_present]
+            present = present[:, :most_present]
+
+        stage_scores = []
+        for stage in range(len(self.stages)):
+            logits, deltas = self._pool_and_run_stage(stage, pooler, rois, execution)
+            stage_scores.append(logits.softmax(dim=2)[..., :-1])
+            if stage + 1 < len(self.stages):
+                rois = box_ops.clip(STAGE_CODERS[stage].decode(deltas[:, :, 0], rois), limits)
+        scores = torch.stack(stage_scores).mean(dim=0) * present[..., None]
+        return rois, scores, deltas
+
+    def _select_detections(
+        self, rois: Tensor, scores: Tensor, deltas: Tensor, limits: Tensor, execution: Execution
+    ) -> tuple[BatchDetections, list[int]]:
+        """Apply the score threshold, NMS within each class, and `max_detections`. Also return each image's count."""
+        spec = self.spec
+        passing = (scores > spec.score_threshold).cpu().numpy().transpose(0, 2, 1)  # (B, K, P)
         if execution.worst_case:
-            # Scores sum to one, which bounds how many classes of one RoI can pass the threshold.
+            # An RoI's scores sum to at most 1, which bounds how many of its classes can pass the threshold.
             passing = np.zeros_like(passing)
-            passing[:, : math.ceil(1 / max(self.spec.score_threshold, 1e-9))] = True
-        return passing
+            passing[:, : math.ceil(1 / max(spec.score_threshold, 1e-9))] = True
 
-    def _best(
-        self,
-        boxes: Tensor,
-        scores: Tensor,
-        images: Tensor,
-        shifts: Tensor,
-        counts: NDArray[np.int64],
-        execution: Execution,
-    ) -> tuple[Tensor, list[int]]:
-        """Return the rows that are detections, image by image and best first, and how many each image has."""
-        kept, found = box_ops.survivors(
-            boxes, scores, shifts, counts.tolist(), self.spec.nms_threshold, execution.target
+        # One row for each of the M pairs of an RoI and a class that pass, sorted by image and then by class.
+        image_indices, classes, roi_indices = upload(np.stack(passing.nonzero()), rois.device)
+        deltas = deltas.expand(-1, -1, spec.num_classes, -1)[image_indices, roi_indices, classes]  # (M, 4)
+        limits = limits[image_indices, 0]  # (M, 4)
+        last_coder = STAGE_CODERS[len(self.stages) - 1]
+        boxes = box_ops.clip(last_coder.decode(deltas, rois[image_indices, roi_indices]), limits)
+        scores = scores[image_indices, roi_indices, classes]  # (M,)
+
+        class_sizes = passing.sum(axis=2)  # (B, K)
+        offsets = classes * (limits.amax(dim=1) + 1)
+        keep, num_kept = grouped_nms(boxes, scores, offsets, class_sizes.tolist(), spec.nms_threshold, execution.target)
+
+        # Sort by image, and within an image by score, with the suppressed boxes last. Then take each image's first.
+        order = torch.where(keep, scores, -1).argsort(descending=True, stable=True)
+        order = order[image_indices[order].argsort(stable=True)]
+        image_sizes = class_sizes.sum(axis=1)  # (B,)
+        if execution.worst_case:
+            num_kept = image_sizes.tolist()
+        counts = [min(count, spec.max_detections) for count in num_kept]
+        starts = image_sizes.cumsum() - image_sizes
+        positions = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
+        best = order[upload(positions, order.device)]
+        return BatchDetections(boxes, scores, classes, image_indices)[best], counts
+
+    def _predict_masks(self, head: MaskHead, pooler: Pooler, found: BatchDetections, num_images: int) -> Tensor:
+        """Return the probabilities, (M, 28, 28), of a mask that spans each box."""
+        chunk_size = MASKS_AT_ONCE * num_images
+        chunks = zip(
+            found.boxes.split(chunk_size),
+            found.image_indices.split(chunk_size),
+            found.classes.split(chunk_size),
+            strict=True,
         )
-        order = torch.where(kept, scores, -1).argsort(descending=True, stable=True)
-        order = order[images[order].argsort(stable=True)]
-        totals = counts.sum(1)
-        lengths = np.minimum(totals if execution.worst_case else found, self.spec.max_detections)
-        places = [start + np.arange(length) for start, length in zip(totals.cumsum() - totals, lengths, strict=True)]
-        return order[upload(np.concatenate(places), order.device)], lengths.tolist()
-
-    def _mask_loss(
-        self, head: MaskHead, pooler: Pooler, drawn: Regions, truth: Targets, execution: Execution
-    ) -> Tensor:
-        """The loss on the foreground RoIs whose object has a mask."""
-        masked = has_mask(truth.samples, truth.classes.shape[1])
-        most = self.spec.foreground_rois if masked.any() else 0
-        boxes, objects = drawn.boxes[:, :most], drawn.objects[:, :most]
-        counted = drawn.foreground[:, :most] & upload(masked, boxes.device).gather(1, objects)
-        shares = counted.to(boxes.dtype) / counted.sum(1, keepdim=True).clamp(min=1)
-        images = torch.arange(len(boxes), device=boxes.device)[:, None].expand_as(objects)
-        columns = boxes * counted[..., None], images, images * masked.shape[1] + objects, shares
-        if _drops_padding(execution):
-            boxes, images, objects, shares = (column[counted] for column in columns)
-            masked = masked & np.isin(np.arange(masked.size), objects.cpu().numpy()).reshape(masked.shape)
-        else:
-            boxes, images, objects, shares = (column.flatten(0, 1) for column in columns)
-        wanted = mask_targets(truth.samples, masked, objects, boxes, MASK_SIDE, execution)
-        logits = execution.run("mask_head", head, pooler(boxes, images, MASK_POOL), truth.classes.flatten()[objects])
-        errors = F.binary_cross_entropy_with_logits(logits, wanted.to(logits.dtype), reduction="none")
-        return (errors.mean((1, 2)) * shares).sum()
+        masks = []
+        for boxes, image_indices, classes in chunks:
+            masks.append(head(pooler.pool(boxes, image_indices, MASK_POOL), classes).sigmoid())
+        return torch.cat(masks)
 
 
-def _drops_padding(execution: Execution) -> bool:
-    """A CPU reads a value for nothing and pays for every row. A card would rather not be waited for."""
-    return execution.target.device == "cpu" and not execution.worst_case
+def _divide_gradient(tensor: Tensor | None, divisor: int) -> None:
+    if tensor is not None and tensor.requires_grad:
+        tensor.register_hook(lambda gradient: gradient / divisor)

@@ -1,7 +1,12 @@
-"""The region proposal network."""
+"""The region proposal network (RPN) of Faster R-CNN.
+
+Each cell of each pyramid level has three anchor boxes. The RPN scores every anchor for how likely it holds an object,
+and refines it. The best refined anchors that survive NMS are the proposals.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,152 +16,228 @@ from torch import Tensor, nn
 from memdet.execution import DeviceProfile
 from memdet.models.inputs import upload_as, wide
 from memdet.models.vitdet import boxes as box_ops
-from memdet.models.vitdet.layers import start_small
+from memdet.models.vitdet.layers import init_normal
+from memdet.models.vitdet.nms import grouped_nms
 from memdet.models.vitdet.pyramid import STRIDES
 from memdet.models.vitdet.spec import NEGATIVE_IOU, ViTDetSpec
-from memdet.models.vitdet.targets import Draw, Targets
+from memdet.models.vitdet.targets import RandomStream, Targets
 
 # As in detectron2's configs/common/models/mask_rcnn_fpn.py.
-ASPECT_RATIOS = (0.5, 1.0, 2.0)
+ASPECT_RATIOS = (0.5, 1.0, 2.0)  # height over width
 NMS_IOU = 0.7
-CODER = box_ops.BoxCoder()
+BOX_CODER = box_ops.BoxCoder()
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The M best refined anchors of each image, level by level, before NMS."""
+
+    boxes: Tensor  # (B, M, 4)
+    logits: Tensor  # (B, M)
+    levels: Tensor  # (M,) the level that each comes from
+    level_sizes: list[int]  # how many come from each level
 
 
 class RPNHead(nn.Module):
-    def __init__(self, channels: int, convs: int) -> None:
+    """The convolutions that score and refine the anchors. All levels share them."""
+
+    def __init__(self, channels: int, num_convs: int) -> None:
         super().__init__()
-        layers = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(convs)]
-        # detectron2 numbers the convolutions only when there are several.
-        named: OrderedDict[str, nn.Module] = OrderedDict((f"conv{index}", conv) for index, conv in enumerate(layers))
-        self.conv = nn.Sequential(named) if convs > 1 else layers[0]
-        self.objectness_logits = nn.Conv2d(channels, len(ASPECT_RATIOS), 1)
-        self.anchor_deltas = nn.Conv2d(channels, 4 * len(ASPECT_RATIOS), 1)
-        for layer in (*layers, self.objectness_logits, self.anchor_deltas):
-            start_small(layer, std=0.01)
+        convs = [nn.Conv2d(channels, channels, kernel_size=3, padding=1) for _ in range(num_convs)]
+        self.conv: nn.Module
+        if num_convs == 1:  # detectron2 numbers the convolutions only when there are several
+            self.conv = convs[0]
+        else:
+            self.conv = nn.Sequential(OrderedDict((f"conv{index}", conv) for index, conv in enumerate(convs)))
+        self.objectness_logits = nn.Conv2d(channels, len(ASPECT_RATIOS), kernel_size=1)
+        self.anchor_deltas = nn.Conv2d(channels, 4 * len(ASPECT_RATIOS), kernel_size=1)
+        for layer in (*convs, self.objectness_logits, self.anchor_deltas):
+            init_normal(layer, std=0.01)
 
     @property
     def convs(self) -> list[nn.Conv2d]:
         return [layer for layer in self.conv.modules() if isinstance(layer, nn.Conv2d)]
 
-    def forward(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        """Return every anchor's logit, (B, anchors), and deltas, (B, anchors, 4)."""
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits, (B, A), and the deltas, (B, A, 4), of all anchors on one level, (B, C, H, W)."""
         for conv in self.convs:
-            level = conv(level).relu_()
-        return self._outputs(level)
+            features = conv(features).relu_()
+        return self._predict(features)
 
-    def at(self, levels: Sequence[Tensor], images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what `forward` gives for S anchors, numbered across the levels, from their neighbourhoods alone."""
-        patches, inside = _neighbourhoods(levels, images, anchors // len(ASPECT_RATIOS), len(self.convs))
+    def forward_at(
+        self, features: Sequence[Tensor], image_indices: Tensor, anchor_indices: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the logits, (S,), and deltas, (S, 4), of just S anchors, which are numbered across all levels.
+
+        The result is the same as that of `forward`, but only a small patch around each anchor is computed. So the
+        backward pass keeps a few hundred patches in memory, where it would keep whole feature maps.
+        """
+        cells = anchor_indices // len(ASPECT_RATIOS)
+        patches, on_map = _patches_around(features, image_indices, cells, radius=len(self.convs))
         for conv in self.convs:
-            inside = inside[:, :, 1:-1, 1:-1]  # beyond the map's edge, each layer reads zeros
-            patches = F.conv2d(patches, conv.weight, conv.bias).relu_() * inside
-        logits, deltas = self._outputs(patches)
-        ratio = (anchors % len(ASPECT_RATIOS))[:, None]
-        return logits.gather(1, ratio)[:, 0], deltas.gather(1, ratio[..., None].expand(-1, 1, 4))[:, 0]
+            # Without padding, each convolution takes one cell off each side. Cells beyond the edge of the map are
+            # set to zero again, as the padding in `forward` would be.
+            on_map = on_map[:, :, 1:-1, 1:-1]
+            patches = F.conv2d(patches, conv.weight, conv.bias).relu_() * on_map
+        logits, deltas = self._predict(patches)  # (S, 3) and (S, 3, 4), for the three anchors of each cell
 
-    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        ratio_indices = (anchor_indices % len(ASPECT_RATIOS))[:, None]  # (S, 1)
+        return logits.gather(1, ratio_indices)[:, 0], box_ops.gather(deltas, ratio_indices)[:, 0]
+
+    def _predict(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.objectness_logits(hidden).permute(0, 2, 3, 1).flatten(1)
         deltas = self.anchor_deltas(hidden).permute(0, 2, 3, 1).reshape(hidden.shape[0], -1, 4)
         return wide(logits), wide(deltas)
 
 
 class RPN(nn.Module):
+    """Makes the anchors, the proposals and the RPN's losses from the pyramid's feature maps."""
+
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
         self.spec = spec
         self.rpn_head = RPNHead(spec.channels, spec.rpn_convs)
 
-    def anchors(self, levels: Sequence[Tensor]) -> list[Tensor]:
-        """Return each level's anchors, (H × W × ratios, 4)."""
+    def anchors(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """Return each level's anchors, (H × W × 3, 4)."""
         like = self.rpn_head.anchor_deltas.weight
-        sizes = [self.spec.anchor_size * 2**index for index in range(len(STRIDES))]
-        halves = np.array(
-            [[(size / ratio**0.5 / 2, size * ratio**0.5 / 2) for ratio in ASPECT_RATIOS] for size in sizes]
-        )
-        all_shapes = upload_as(np.concatenate([-halves, halves], -1), like)
+        all_cell_anchors = upload_as(_cell_anchors(self.spec.anchor_size), like)  # (levels, 3, 4)
         anchors = []
-        for level, stride, shapes in zip(levels, STRIDES, all_shapes, strict=True):
-            steps = [torch.arange(0, side * stride, stride, device=like.device) for side in level.shape[2:]]
-            y, x = torch.meshgrid(steps, indexing="ij")
-            anchors.append((torch.stack([x, y, x, y], -1).reshape(-1, 1, 4) + shapes).reshape(-1, 4))
+        for feature_map, stride, cell_anchors in zip(features, STRIDES, all_cell_anchors, strict=True):
+            height, width = feature_map.shape[2:]
+            rows = torch.arange(0, height * stride, stride, device=like.device)
+            columns = torch.arange(0, width * stride, stride, device=like.device)
+            y, x = torch.meshgrid(rows, columns, indexing="ij")
+            shifts = torch.stack([x, y, x, y], dim=-1).reshape(-1, 1, 4)  # (H × W, 1, 4)
+            anchors.append((shifts + cell_anchors).reshape(-1, 4))
         return anchors
 
-    @torch.no_grad()
-    def candidates(self, levels: Sequence[Tensor], anchors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the best boxes of every level, (B, N, 4), their logits, (B, N), and their levels, (N,)."""
-        parts = []
-        for index, (level, level_anchors, count) in enumerate(zip(levels, anchors, self._counts(anchors), strict=True)):
-            all_logits, deltas = self.rpn_head(level)
-            best, chosen = all_logits.topk(count)
-            parts.append(
-                (box_ops.take(deltas, chosen), level_anchors[chosen], best, torch.full_like(chosen[:1], index))
-            )
-        deltas, references, logits, level_numbers = (torch.cat(part, 1) for part in zip(*parts, strict=True))
-        return CODER.decode(deltas, references), logits, level_numbers[0]
-
     def propose(
-        self, levels: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, target: DeviceProfile
-    ) -> Tensor:
-        return self.select(self.candidates(levels, anchors), anchors, limits, target)
-
-    def select(
-        self, candidates: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, target: DeviceProfile
+        self, features: Sequence[Tensor], anchors: Sequence[Tensor], limits: Tensor, profile: DeviceProfile
     ) -> Tensor:
         """Return the proposals, (B, P, 4), best first. Where NMS leaves too few, empty boxes follow."""
-        boxes, logits, level_numbers = candidates
-        boxes, shifts = box_ops.clip(boxes, limits), level_numbers * (limits.amax(2) + 1)
-        counts = [self._counts(anchors)] * len(boxes)
-        kept, _ = box_ops.survivors(boxes.flatten(0, 1), logits.flatten(), shifts.flatten(), counts, NMS_IOU, target)
-        kept = kept.view_as(logits) & box_ops.has_area(boxes)  # an empty box overlaps nothing, so it suppressed nothing
-        order = torch.where(kept, logits, -torch.inf).argsort(dim=1, descending=True, stable=True)
-        return box_ops.take(boxes * kept[..., None], order[:, : self.spec.post_nms_topk[not self.training]])
+        return self.select(self.candidates(features, anchors), limits, profile)
+
+    @torch.no_grad()
+    def candidates(self, features: Sequence[Tensor], anchors: Sequence[Tensor]) -> Candidates:
+        """Refine the anchors with the highest scores on each level."""
+        pre_nms_topk = self._for_this_mode(self.spec.pre_nms_topk)
+        level_sizes = [min(pre_nms_topk, level_anchors.shape[0]) for level_anchors in anchors]
+        top_logits, top_deltas, top_anchors, levels = [], [], [], []
+        for level, count in enumerate(level_sizes):
+            logits, deltas = self.rpn_head(features[level])
+            logits, indices = logits.topk(count)  # (B, count)
+            top_logits.append(logits)
+            top_deltas.append(box_ops.gather(deltas, indices))
+            top_anchors.append(anchors[level][indices])
+            levels.append(torch.full_like(indices[0], level))
+        boxes = BOX_CODER.decode(torch.cat(top_deltas, dim=1), torch.cat(top_anchors, dim=1))
+        return Candidates(boxes, torch.cat(top_logits, dim=1), torch.cat(levels), level_sizes)
+
+    def select(self, candidates: Candidates, limits: Tensor, profile: DeviceProfile) -> Tensor:
+        """Run NMS on each level, and return the best of the candidates that remain, (B, P, 4)."""
+        logits = candidates.logits
+        boxes = box_ops.clip(candidates.boxes, limits)
+        offsets = candidates.levels * (limits.amax(dim=2) + 1)  # (B, M)
+        group_sizes = [candidates.level_sizes] * len(boxes)
+        keep, _ = grouped_nms(boxes.flatten(0, 1), logits.flatten(), offsets.flatten(), group_sizes, NMS_IOU, profile)
+        # An empty box overlaps nothing, so it suppressed nothing, and can be dropped after NMS.
+        keep = keep.view_as(logits) & box_ops.nonempty(boxes)
+
+        order = torch.where(keep, logits, -torch.inf).argsort(dim=1, descending=True, stable=True)
+        post_nms_topk = self._for_this_mode(self.spec.post_nms_topk)
+        return box_ops.gather(boxes * keep[..., None], order[:, :post_nms_topk])
 
     def losses(
-        self, levels: Sequence[Tensor], anchors: Tensor, truth: Targets, target: DeviceProfile
+        self, features: Sequence[Tensor], anchors: Tensor, targets: Targets, profile: DeviceProfile
     ) -> dict[str, Tensor]:
-        """Return the sum over the images. Only sampled anchors have a gradient, so only they are run with one."""
-        chosen, positive, counted, wanted = self._draw(anchors, truth, target)
-        images = torch.arange(len(chosen), device=chosen.device)[:, None].expand_as(chosen)
-        logits, deltas = self.rpn_head.at(levels, images.flatten(), chosen.flatten())
-        logits, deltas = logits.view_as(chosen), deltas.view_as(wanted)
-        objectness = F.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
-        distance = self.spec.rpn_box_weight * (deltas - wanted).abs().sum(2)
+        """Return the objectness loss and the box loss, summed over the images. `anchors` is (A, 4), of all levels."""
+        sampled, gt_deltas = self._sample_anchors(anchors, targets, profile)
+        indices = sampled.indices  # (B, S)
+        image_indices = torch.arange(len(indices), device=indices.device)[:, None].expand_as(indices)
+        logits, deltas = self.rpn_head.forward_at(features, image_indices.flatten(), indices.flatten())
+        logits = logits.view_as(indices)  # (B, S)
+        deltas = deltas.view_as(gt_deltas)  # (B, S, 4)
+
+        loss_cls = F.binary_cross_entropy_with_logits(logits, sampled.positive.to(logits.dtype), reduction="none")
+        loss_loc = self.spec.rpn_box_weight * (deltas - gt_deltas).abs().sum(dim=2)
         return {
-            "loss_rpn_cls": (objectness * counted).sum() / self.spec.anchor_samples,
-            "loss_rpn_loc": (distance * positive).sum() / self.spec.anchor_samples,
+            "loss_rpn_cls": (loss_cls * sampled.valid).sum() / self.spec.anchor_samples,
+            "loss_rpn_loc": (loss_loc * sampled.positive).sum() / self.spec.anchor_samples,
         }
 
-    def _counts(self, anchors: Sequence[Tensor]) -> list[int]:
-        return [min(self.spec.pre_nms_topk[not self.training], level.shape[0]) for level in anchors]
+    def _sample_anchors(
+        self, anchors: Tensor, targets: Targets, profile: DeviceProfile
+    ) -> tuple[box_ops.Sampled, Tensor]:
+        """Draw S anchors for each image, and return them with the deltas that they should predict, (B, S, 4)."""
+        matches = _match_anchors(anchors, targets, profile)
+        positive = (matches.iou >= self.spec.anchor_iou) | matches.is_best  # (B, A)
+        negative = targets.background((matches.iou < NEGATIVE_IOU) & ~matches.is_best, anchors)
 
-    def _draw(self, anchors: Tensor, truth: Targets, target: DeviceProfile) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return the sampled anchors, (B, S), which are positive, which count, and their wanted deltas, (B, S, 4)."""
-        if target.device == "cpu":  # it would pay for filling every image up to the objects of the most crowded
-            own = zip(truth.boxes, truth.samples, strict=True)
-            matches = [box_ops.match(anchors, boxes[: len(sample.boxes)]) for boxes, sample in own]
-            iou, objects, is_closest = (torch.stack(part) for part in zip(*matches, strict=True))
-        else:
-            iou, objects, is_closest = box_ops.match(anchors, truth.boxes)
-        fits = (iou >= self.spec.anchor_iou) | is_closest
-        misses = truth.background((iou < NEGATIVE_IOU) & ~is_closest, anchors)
-        count, lots = self.spec.anchor_samples, truth.lots(Draw.ANCHORS, len(anchors))
-        chosen, positive, counted = box_ops.sample(fits, misses, count, count // 2, lots, truth.crowding(fits, objects))
-        wanted = CODER.encode(box_ops.take(truth.boxes, objects.gather(1, chosen)), anchors[chosen])
-        return chosen, positive, counted, torch.where(positive[..., None], wanted, 0)
+        count = self.spec.anchor_samples
+        random = targets.random(RandomStream.ANCHORS, len(anchors))
+        crowding = targets.crowding(positive, matches.gt_indices)
+        sampled = box_ops.sample(positive, negative, count, count // 2, random, crowding)
+
+        gt_boxes = box_ops.gather(targets.boxes, matches.gt_indices.gather(1, sampled.indices))
+        gt_deltas = BOX_CODER.encode(gt_boxes, anchors[sampled.indices])
+        # A negative may be matched to padding, whose deltas are infinite.
+        return sampled, torch.where(sampled.positive[..., None], gt_deltas, 0)
+
+    def _for_this_mode(self, topk: tuple[int, int]) -> int:
+        in_training, in_testing = topk
+        return in_training if self.training else in_testing
 
 
-def _neighbourhoods(levels: Sequence[Tensor], images: Tensor, cells: Tensor, radius: int) -> tuple[Tensor, Tensor]:
-    """Return the (S, C, side, side) patches around cells numbered across the levels, and where they are on the map."""
-    offsets = torch.arange(-radius, radius + 1, device=cells.device)
-    cells, images = cells[:, None, None], images[:, None, None]
-    patches, inside = levels[0].new_zeros(()), torch.zeros_like(cells, dtype=torch.bool)
-    for level in levels:
-        _, channels, height, width = level.shape
-        y, x = cells // width + offsets[:, None], cells % width + offsets
-        here = (cells >= 0) & (cells < height * width) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        table = level.permute(0, 2, 3, 1).reshape(-1, channels)
-        rows = ((images * height + y) * width + x) % len(table)
-        patches = torch.where(here[..., None], table.index_select(0, rows.flatten()).unflatten(0, rows.shape), patches)
-        inside = inside | here
+def _cell_anchors(smallest_size: float) -> np.ndarray:
+    """Return the anchors of a cell at the origin, (levels, 3, 4). Their size doubles with each level."""
+    anchors = np.empty((len(STRIDES), len(ASPECT_RATIOS), 4))
+    for level in range(len(STRIDES)):
+        size = smallest_size * 2**level
+        for index, ratio in enumerate(ASPECT_RATIOS):
+            width = size / ratio**0.5
+            height = size * ratio**0.5
+            anchors[level, index] = -width / 2, -height / 2, width / 2, height / 2
+    return anchors
+
+
+def _match_anchors(anchors: Tensor, targets: Targets, profile: DeviceProfile) -> box_ops.Matches:
+    if profile.device != "cpu":
+        return box_ops.match(anchors, targets.boxes)
+    # A CPU pays for every row of padding, so it matches each image to just its own objects.
+    per_image = []
+    for gt_boxes, sample in zip(targets.boxes, targets.samples, strict=True):
+        per_image.append(box_ops.match(anchors, gt_boxes[: len(sample.instances)]))
+    return box_ops.Matches(*(torch.stack(field) for field in zip(*per_image, strict=True)))
+
+
+def _patches_around(
+    features: Sequence[Tensor], image_indices: Tensor, cells: Tensor, radius: int
+) -> tuple[Tensor, Tensor]:
+    """Cut a square patch around each of S cells, which are numbered row by row, and on across the levels.
+
+    Return the patches, (S, C, side, side), and which of their cells lie on the map, (S, 1, side, side).
+    """
+    offsets = torch.arange(-radius, radius + 1, device=cells.device)  # (side,)
+    cells = cells[:, None, None]
+    image_indices = image_indices[:, None, None]
+    patches = features[0].new_zeros(())
+    on_map = torch.zeros_like(cells, dtype=torch.bool)
+
+    # Sorting the cells by level would make Python wait for the counts. So all S patches are read from every level,
+    # and each is kept only from its own.
+    for feature_map in features:
+        _, channels, height, width = feature_map.shape
+        y = cells // width + offsets[:, None]  # (S, side, 1)
+        x = cells % width + offsets  # (S, 1, side)
+        on_this_level = (cells >= 0) & (cells < height * width)
+        on_this_map = on_this_level & (y >= 0) & (y < height) & (x >= 0) & (x < width)  # (S, side, side)
+
+        table = feature_map.permute(0, 2, 3, 1).reshape(-1, channels)  # (B × H × W, C)
+        rows = ((image_indices * height + y) * width + x) % len(table)  # a cell that is not on the map reads any row
+        patches = torch.where(
+            on_this_map[..., None], table.index_select(0, rows.flatten()).unflatten(0, rows.shape), patches
+        )
+        on_map = on_map | on_this_map
         cells = cells - height * width
-    return patches.permute(0, 3, 1, 2), inside[:, None]
+    return patches.permute(0, 3, 1, 2), on_map[:, None]

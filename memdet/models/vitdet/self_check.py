@@ -1,4 +1,8 @@
-"""Trying the forms of attention on the device at hand, and choosing one."""
+"""Trying the forms of attention on the device at hand, and choosing the best one that works.
+
+A fused kernel can refuse a shape, fail to build, or be wrong on some card. So before a run uses one, its results are
+compared with those of the chunked form, which needs only plain operators. attention.py describes the forms.
+"""
 
 import logging
 import os
@@ -18,9 +22,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from memdet.execution import DTYPES, Attention, DeviceProfile
 from memdet.models.vitdet.attention import windowed_attention
 
-# Of a result's largest value. Rounding stays well below these, and a wrong kernel lands far above.
+# The largest error allowed, as a share of a result's largest value. Rounding stays well below these, and a wrong
+# kernel lands far above.
 TOLERANCE = {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1}
-NEGLIGIBLE = 0.01  # with one key, the tables' gradient is nothing but rounding
+# A result counts as at least this large, because with a single key the tables' gradient is nothing but rounding.
+SMALLEST_RESULT = 0.01
 TRITON_CAPABILITY = (8, 0)  # Triton 3.3 dropped the tensor cores of older cards
 TIMED_PASSES = 5
 
@@ -37,75 +43,106 @@ class AttentionShape:
     head_width: int = 64
     class_token: bool = False
 
+    @property
+    def window_shape(self) -> tuple[int, int]:
+        """The height and width of the tokens that attend to each other."""
+        if self.window:
+            return self.window, self.window
+        return self.grid
+
 
 @dataclass(frozen=True)
 class SelfCheck:
+    """The result of trying one form of attention."""
+
     name: Attention
     passed: bool
-    error: float | None = None  # the largest against the chunked form, as a share of the result's largest value
-    times: dict[str, float] = field(default_factory=dict)  # seconds for a pass through each shape, by form
+    error: float | None = None  # the largest difference from the chunked form, as a share of the largest value
+    times: dict[str, float] = field(default_factory=dict)  # for each form, the seconds of one pass through all shapes
     reason: str = ""  # why it did not pass
 
 
-VITDET_B = AttentionShape(), AttentionShape(window=14)
+VITDET_B = (AttentionShape(), AttentionShape(window=14))
 
 
 def self_checks(
-    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape] = VITDET_B, training: bool = True
+    profile: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape] = VITDET_B, training: bool = True
 ) -> list[SelfCheck]:
-    """Try the Triton kernel and the folded form, best first. Running out of memory is the only failure that raises.
+    """Try the Triton kernel and the folded form, and return the results in that order of preference.
 
-    Unless the target names it, the Triton kernel must also be the faster of the two.
+    Unless the profile asks for it by name, the Triton kernel must also be faster than the form that would replace it.
+    Running out of memory is the only failure that raises an error.
     """
-    folded = _check_folded(target, device, shapes, training)
-    return [_check_triton(target, device, shapes, training, "folded" if folded.passed else "chunked"), folded]
+    folded = _check_folded(profile, device, shapes, training)
+    alternative: Attention = "folded" if folded.passed else "chunked"
+    return [_check_triton(profile, device, shapes, training, alternative), folded]
 
 
 def checked_attention(
-    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool = True
+    profile: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool = True
 ) -> DeviceProfile:
-    """Return the target with the form that it names, or the best one for `auto`, and say why if that does not work."""
-    if target.attention == "chunked" or not shapes:
-        return target
-    if target.attention == "triton" or (target.attention == "auto" and target.device == "cuda"):
-        checks = self_checks(target, device, shapes, training)
+    """Return the profile with a form of attention that works, and log why any better form was passed over."""
+    if profile.attention == "chunked" or not shapes:
+        return profile
+    if profile.attention == "triton" or (profile.attention == "auto" and profile.device == "cuda"):
+        checks = self_checks(profile, device, shapes, training)
     else:
-        checks = [_check_folded(target, device, shapes, training)]
-    taken: Attention = next((check.name for check in checks if check.passed), "chunked")
+        checks = [_check_folded(profile, device, shapes, training)]
+
+    chosen: Attention = "chunked"
+    failed = []
     for check in checks:
         if check.passed:
+            chosen = check.name
             break
-        level = logging.INFO if (target.attention, taken) == ("auto", "folded") else logging.WARNING
-        log.log(level, f"Attention takes the {taken} form, not the {check.name} one: {check.reason}.")
-    return replace(target, attention=taken)
+        failed.append(check)
+
+    level = logging.WARNING
+    if profile.attention == "auto" and chosen == "folded":  # this is usual, since Triton is optional
+        level = logging.INFO
+    for check in failed:
+        log.log(level, f"Attention takes the {chosen} form, not the {check.name} one: {check.reason}.")
+    return replace(profile, attention=chosen)
 
 
 def attention_pass(
-    shape: AttentionShape, target: DeviceProfile, device: torch.device, training: bool = True, images: int = 1
+    shape: AttentionShape, profile: DeviceProfile, device: torch.device, training: bool = True, images: int = 1
 ) -> Callable[[], list[Tensor]]:
     """Return a function that gives the output, and in training the gradients, for the same random inputs each time."""
-    generator, width = torch.Generator().manual_seed(0), shape.heads * shape.head_width
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float32).to(device)
+
+    channels = shape.heads * shape.head_width
     tokens = shape.class_token + shape.grid[0] * shape.grid[1]
-    sizes = [(images, tokens, 3 * width), (images, tokens, width), (3 * width,)]
-    sizes += [(2 * (shape.window or side) - 1, shape.head_width) for side in shape.grid]
-    drawn = (torch.randn(size, generator=generator, dtype=torch.float32) for size in sizes)
-    qkv, upstream, padding, *tables = (tensor.to(device) for tensor in drawn)
-    qkv, upstream = qkv.to(DTYPES[target.precision]), upstream.to(DTYPES[target.precision])
-    rows, columns = (table / shape.head_width**0.5 for table in tables)  # biases as large as the products
-    inputs = [tensor.requires_grad_(training) for tensor in (qkv, rows, columns, padding)]
+    window_height, window_width = shape.window_shape
+    qkv = random(images, tokens, 3 * channels).to(DTYPES[profile.precision])
+    grad_output = random(images, tokens, channels).to(DTYPES[profile.precision])
+    padding = random(3 * channels)
+    # At this scale the biases are as large as the products of queries and keys, so an error in either one shows.
+    rel_pos_h = random(2 * window_height - 1, shape.head_width) / shape.head_width**0.5
+    rel_pos_w = random(2 * window_width - 1, shape.head_width) / shape.head_width**0.5
+    inputs = [tensor.requires_grad_(training) for tensor in (qkv, rel_pos_h, rel_pos_w, padding)]
 
     def run() -> list[Tensor]:
-        with torch.enable_grad(), target.autocast(device):  # or a Triton kernel that fails would hand over unseen
-            mixed = windowed_attention(qkv, shape.grid, shape.heads, (rows, columns), shape.window, padding, target)
-        gradients = torch.autograd.grad(mixed, inputs, upstream, allow_unused=True) if training else ()
-        return [mixed.detach(), *(gradient for gradient in gradients if gradient is not None)]
+        # Without gradients, a Triton kernel that fails would hand over to the folded form unnoticed.
+        with torch.enable_grad(), profile.autocast(device):
+            rel_pos = (rel_pos_h, rel_pos_w)
+            output = windowed_attention(qkv, shape.grid, shape.heads, rel_pos, shape.window, padding, profile)
+        results = [output.detach()]
+        if training:
+            gradients = torch.autograd.grad(output, inputs, grad_output, allow_unused=True)
+            results += [gradient for gradient in gradients if gradient is not None]
+        return results
 
     return run
 
 
 def least_seconds(run: Callable[[], object], device: torch.device, repeats: int = TIMED_PASSES) -> float:
     """Return the best of several times, which leaves out the first call's costs and other programs' work."""
-    synchronize, times = torch.get_device_module(device).synchronize, []
+    synchronize = torch.get_device_module(device).synchronize
+    times = []
     for _ in range(1 + repeats):
         synchronize(device)
         started = time.perf_counter()
@@ -116,54 +153,77 @@ def least_seconds(run: Callable[[], object], device: torch.device, repeats: int 
 
 
 def _check_folded(
-    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
+    profile: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
 ) -> SelfCheck:
-    # Which fused kernel accepts it depends on the sides of what attends together, not on how many do.
-    grids = {AttentionShape((s.window, s.window) if s.window else s.grid, 0, 2, s.head_width) for s in shapes}
+    # Whether a fused kernel accepts the folded form depends on the size of a window, and not on how many there are.
+    single_windows = {AttentionShape(shape.window_shape, heads=2, head_width=shape.head_width) for shape in shapes}
     with warnings.catch_warnings(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        warnings.simplefilter("ignore")  # each kernel explains its refusal
-        return _compared(replace(target, attention="folded"), device, grids, training)
+        warnings.simplefilter("ignore")  # each kernel that refuses would explain itself in a warning
+        return _compare_with_chunked(replace(profile, attention="folded"), device, single_windows, training)
 
 
 def _check_triton(
-    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool, rival: Attention
+    profile: DeviceProfile,
+    device: torch.device,
+    shapes: Collection[AttentionShape],
+    training: bool,
+    alternative: Attention,
 ) -> SelfCheck:
-    if reason := _triton_obstacle(target, device):
-        return SelfCheck("triton", False, reason=reason)
-    # One build serves every grid, so the hardest is tried, and small: windows of several tiles, which overhang.
-    hardest = {replace(shape, grid=(9, 12), window=10, heads=2) for shape in shapes}
-    check = _compared(replace(target, attention="triton"), device, hardest, training)
-    if not check.passed or target.attention == "triton":
+    if reason := _triton_obstacle(profile, device):
+        return SelfCheck("triton", passed=False, reason=reason)
+
+    # One build serves every grid. So a small grid is tried, of the hardest kind: its windows span several tiles, and
+    # overhang it.
+    small_shapes = {replace(shape, grid=(9, 12), window=10, heads=2) for shape in shapes}
+    check = _compare_with_chunked(replace(profile, attention="triton"), device, small_shapes, training)
+    if not check.passed or profile.attention == "triton":
         return check
-    times: dict[str, float] = {}
-    with torch.inference_mode(False):
-        for form in (check.name, rival):
-            passes = (attention_pass(shape, replace(target, attention=form), device, training) for shape in shapes)
-            times[form] = sum(least_seconds(run, device) for run in passes)
-    if times["triton"] <= times[rival]:
+
+    triton_seconds = _time_form(replace(profile, attention="triton"), device, shapes, training)
+    alternative_seconds = _time_form(replace(profile, attention=alternative), device, shapes, training)
+    times = {"triton": triton_seconds, alternative: alternative_seconds}
+    if triton_seconds <= alternative_seconds:
         return replace(check, times=times)
-    reason = f"it takes {1000 * times['triton']:.2f} ms against {1000 * times[rival]:.2f} ms on this card"
+    reason = f"it takes {1000 * triton_seconds:.2f} ms against {1000 * alternative_seconds:.2f} ms on this card"
     return replace(check, passed=False, times=times, reason=reason)
 
 
-def _triton_obstacle(target: DeviceProfile, device: torch.device) -> str:
+@torch.inference_mode(False)
+def _time_form(
+    profile: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
+) -> float:
+    return sum(least_seconds(attention_pass(shape, profile, device, training), device) for shape in shapes)
+
+
+def _triton_obstacle(profile: DeviceProfile, device: torch.device) -> str:
+    """Say why the Triton kernel cannot be tried here, or return an empty string if it can."""
     if find_spec("triton") is None:
         return "Triton is not installed; `pip install memdet[triton]` adds it"
     if device.type != "cuda":
-        return "" if os.environ.get("TRITON_INTERPRET") == "1" else "on the CPU it needs TRITON_INTERPRET=1"
-    if target.capability < TRITON_CAPABILITY:
+        if _triton_is_interpreted():
+            return ""
+        return "on the CPU it needs TRITON_INTERPRET=1"
+    if profile.capability < TRITON_CAPABILITY:
         return "it needs an RTX 30 card or a later one"
-    if missing := _missing_build_tool(target):
+    if missing := _missing_build_tool(profile):
         return f"Triton needs {missing}"
-    return "it is made for bf16 and fp16" if target.precision == "fp32" and target.attention != "triton" else ""
+    if profile.precision == "fp32" and profile.attention != "triton":
+        return "it is made for bf16 and fp16"
+    return ""
 
 
-def _missing_build_tool(target: DeviceProfile) -> str:
-    """Triton builds a small C module to launch each kernel. On Windows it brings its own tools for that."""
-    if target.system == "windows" or os.environ.get("TRITON_INTERPRET") == "1":
+def _triton_is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _missing_build_tool(profile: DeviceProfile) -> str:
+    """Name what Triton lacks for building the small C module that launches each kernel, if anything."""
+    if profile.system == "windows" or _triton_is_interpreted():  # on Windows, Triton brings its own tools
         return ""
-    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
-    if not any(map(shutil.which, compilers)):
+    compilers = ["gcc", "clang"]
+    if os.environ.get("CC"):
+        compilers = [os.environ["CC"]]
+    if not any(shutil.which(compiler) for compiler in compilers):
         return "a C compiler, such as gcc"
     if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file():
         return "Python's headers, which a package such as python3-dev has"
@@ -171,20 +231,24 @@ def _missing_build_tool(target: DeviceProfile) -> str:
 
 
 @torch.inference_mode(False)
-def _compared(
-    target: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
+def _compare_with_chunked(
+    profile: DeviceProfile, device: torch.device, shapes: Collection[AttentionShape], training: bool
 ) -> SelfCheck:
     errors = []
     for shape in shapes:
-        expected = attention_pass(shape, replace(target, attention="chunked"), device, training)()
+        expected_results = attention_pass(shape, replace(profile, attention="chunked"), device, training)()
         try:
-            found = attention_pass(shape, target, device, training)()
+            results = attention_pass(shape, profile, device, training)()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as refusal:
-            return SelfCheck(target.attention, False, reason=str(refusal).partition("\n")[0].rstrip("."))
-        for ours, theirs in zip(found, expected, strict=True):
-            errors.append((ours.float() - theirs).abs().max() / theirs.abs().max().clamp(min=NEGLIGIBLE))
+            first_line = str(refusal).partition("\n")[0].rstrip(".")
+            return SelfCheck(profile.attention, passed=False, reason=first_line)
+        for result, expected in zip(results, expected_results, strict=True):
+            largest_difference = (result.float() - expected).abs().max()
+            errors.append(largest_difference / expected.abs().max().clamp(min=SMALLEST_RESULT))
+
     error = torch.stack(errors).max().item()
-    passed = error <= TOLERANCE[target.precision]  # which NaN is not
-    return SelfCheck(target.attention, passed, error, reason="" if passed else f"its results are off by {error:.1%}")
+    if error <= TOLERANCE[profile.precision]:  # this is False for NaN
+        return SelfCheck(profile.attention, passed=True, error=error)
+    return SelfCheck(profile.attention, passed=False, error=error, reason=f"its results are off by {error:.1%}")

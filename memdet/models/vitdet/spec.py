@@ -1,101 +1,105 @@
-"""ViTDet's constructor arguments. The defaults are the published ViTDet-B."""
+"""ViTDet's constructor arguments, which are the `model.*` keys of its configs."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from memdet.errors import ConfigError
 from memdet.models.spec import Spec
+from memdet.validation import Fraction
 
-SIZE_DIVISOR = 32  # the stride of the coarsest level that is pooled from
-NEGATIVE_IOU = 0.3  # for anchors, as in detectron2
+SIZE_DIVISOR = 32  # images are padded to a multiple of the stride of the coarsest level that RoIs are pooled from
+NEGATIVE_IOU = 0.3  # an anchor that overlaps every object less than this is background, as in detectron2
+
+AtLeastFour = Annotated[int, Field(ge=4)]
+AnchorSize = Annotated[float, Field(gt=0, description="auto or a positive number")]
+PositiveIoU = Annotated[float, Field(ge=NEGATIVE_IOU, lt=1)]
+TopK = Annotated[
+    tuple[PositiveInt, PositiveInt],
+    Field(description="two whole numbers of at least 1, for training and for testing, such as [2000,1000]"),
+]
 
 
 @dataclass(frozen=True)
 class ViTDetSpec(Spec):
-    image_size: int = 1024
-    square_pad: bool = True  # pad every image to image_size², as the COCO weights saw them
+    """The defaults are the published ViTDet-B. A field marked "ours" is not in the paper, and is off by default."""
+
+    takes_auto = ("anchor_size",)
+
+    image_size: Annotated[int, Field(ge=SIZE_DIVISOR)] = 1024  # an image's longer side is resized to this
+    square_pad: bool = True  # pad every image to image_size², as in the training of the COCO weights
     masks: bool = True
-    cascade: bool = False
+    cascade: bool = False  # refine each box in three stages, as Cascade R-CNN does
 
-    window_size: int = 14
-    global_blocks: tuple[int, ...] = (2, 5, 8, 11)
-    global_up_to: int = 0  # up to this image_size, no block uses windows
-    position_grid: int = 14  # side of the absolute position table
-    class_token: bool = False  # not in the published ViTDet; without it, DINOv2's features fall apart
-    taps: int = 0  # nor is this; DINOv2's last block alone has lost the detail that small objects need
-    drop_path: float = 0.1
+    # The ViT.
+    width: AtLeastFour = 768
+    window_size: NonNegativeInt = 14  # the side of an attention window, in patches
+    global_blocks: tuple[NonNegativeInt, ...] = (2, 5, 8, 11)  # these blocks attend to the whole image
+    global_up_to: NonNegativeInt = 0  # ours: up to this image_size, every block attends to the whole image
+    position_grid: PositiveInt = 14  # the side of the table of absolute positions
+    class_token: bool = False  # ours: keep the class token, without which DINOv2's features fall apart
+    # Ours: sum the outputs of so many blocks, since DINOv2's last one has lost small objects' detail.
+    taps: NonNegativeInt = 0
+    drop_path: Fraction = 0.1  # the rate of stochastic depth in the last block
 
-    channels: int = 256
-    stem_channels: int = 0  # not published: convolutions on the pixels, for the detail that patches of 16 lose
-    anchor_size: float = 32  # on the finest level, doubling with each
-    rpn_convs: int = 2
-    anchor_samples: int = 256
-    pre_nms_topk: tuple[int, int] = (2000, 1000)  # per level, in training and testing
-    post_nms_topk: tuple[int, int] = (1000, 1000)
+    # The feature pyramid and the region proposal network (RPN).
+    channels: PositiveInt = 256
+    # Ours: the width of convolutions on the pixels, for the detail that patches of 16 lose.
+    stem_channels: NonNegativeInt = 0
+    anchor_size: AnchorSize = 32  # in pixels on the finest level; it doubles with each level
+    rpn_convs: PositiveInt = 2
+    anchor_samples: AtLeastFour = 256  # the anchors of an image that the RPN's loss is taken on
+    pre_nms_topk: TopK = (2000, 1000)  # proposals of each level before NMS, in training and in testing
+    post_nms_topk: TopK = (1000, 1000)  # proposals of an image after NMS, in training and in testing
 
-    roi_samples: int = 512
-    box_convs: int = 4
-    box_fcs: tuple[int, ...] = (1024,)
-    class_pool: int = 0  # not published: the classes are also read from the ViT's own map, pooled to this side
-    mask_convs: int = 4
-    mask_channels: int = 256
-    score_threshold: float = 0.05
-    nms_threshold: float = 0.5
+    # The heads that look at each region of interest (RoI).
+    roi_samples: AtLeastFour = 512  # the RoIs of an image that the heads train on
+    box_convs: NonNegativeInt = 4
+    box_fcs: tuple[PositiveInt, ...] = (1024,)  # the widths of the box head's fully connected layers
+    class_pool: NonNegativeInt = 0  # ours: also read the class from the ViT's own feature map, pooled to this side
+    mask_convs: NonNegativeInt = 4
+    mask_channels: PositiveInt = 256
+    score_threshold: Fraction = 0.05
+    nms_threshold: Fraction = 0.5
 
-    # What the heads train on. Other values than these published ones learn more from few steps.
-    anchor_iou: float = 0.7  # from which an anchor is positive
-    rpn_box_weight: float = 1.0
-    foreground_share: float = 0.25  # of roi_samples, at most
-    jittered_rois: int = 0  # boxes near the objects, which join the proposals instead of the objects' own
-    balanced_sampling: bool = False  # draw positives evenly from the objects, and more from an image's rarer classes
-    soft_labels: bool = False  # an RoI's score learns how well its box fits
-    giou_weight: float = 0.0  # above 0, this times the GIoU loss replaces the RoIs' L1 loss
-
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "ViTDetSpec":
-        """A run replaces an `anchor_size` of "auto" with what its data needs. With no data, the default stands."""
-        return super().of(
-            {name: value for name, value in arguments.items() if (name, value) != ("anchor_size", "auto")}
-        )
+    # What the heads train on. In a short run, other values than these published ones learn more.
+    anchor_iou: PositiveIoU = 0.7  # an anchor that overlaps an object at least this much is positive
+    rpn_box_weight: NonNegativeFloat = 1.0  # the weight of the RPN's box loss
+    foreground_share: Fraction = 0.25  # at most this share of roi_samples lies on objects
+    # Ours: add so many noisy copies of the labelled boxes to the proposals, not exact ones.
+    jittered_rois: NonNegativeInt = 0
+    balanced_sampling: bool = False  # ours: draw positives evenly from the objects, and more from rarer classes
+    soft_labels: bool = False  # ours: an RoI's score learns the IoU of its refined box
+    giou_weight: NonNegativeFloat = 0.0  # ours: if above 0, this times the GIoU loss replaces the RoIs' L1 loss
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_at_least(SIZE_DIVISOR, "image_size")
-        self.require_at_least(4, "width", "anchor_samples", "roi_samples")
-        self.require_at_least(1, "position_grid", "channels", "rpn_convs", "pre_nms_topk", "post_nms_topk")
-        self.require_at_least(1, "box_fcs", "mask_channels")
-        self.require_at_least(0, "window_size", "global_blocks", "global_up_to", "taps", "box_convs", "mask_convs")
-        self.require_fraction("drop_path", "score_threshold", "nms_threshold", "anchor_iou", "foreground_share")
-        self.require_at_least(0, "stem_channels", "jittered_rois", "class_pool")
-        if self.anchor_iou < NEGATIVE_IOU:
-            raise ConfigError(f"model.anchor_iou is {self.anchor_iou}, but anchors under {NEGATIVE_IOU} are negative.")
         if not self.foreground_rois:
-            raise ConfigError("model.foreground_share leaves none of model.roi_samples for the objects.")
-        for name in ("rpn_box_weight", "giou_weight"):
-            if not isinstance(weight := getattr(self, name), int | float) or not 0 <= weight < math.inf:
-                raise ConfigError(f"model.{name} is {weight!r}, but must be a number of at least 0.")
-        if not isinstance(self.anchor_size, int | float) or self.anchor_size <= 0:
-            raise ConfigError(f"model.anchor_size is {self.anchor_size}, but must be auto or a positive number.")
-        for name in ("pre_nms_topk", "post_nms_topk"):
-            if len(getattr(self, name)) != 2:
-                raise ConfigError(f"model.{name} takes two numbers, for training and testing, such as [2000,1000].")
+            raise ConfigError(
+                f"model.foreground_share is {self.foreground_share}, which leaves none of the {self.roi_samples} "
+                "model.roi_samples for the objects. Raise one of the two."
+            )
 
     @property
     def foreground_rois(self) -> int:
+        """The most RoIs of an image that are sampled from the foreground."""
         return int(self.roi_samples * self.foreground_share)
 
     @property
     def tapped_blocks(self) -> list[int]:
-        """The evenly spaced blocks whose outputs are normalised and summed; none if the last is taken as it is."""
-        return sorted({-(-tap * self.depth // self.taps) - 1 for tap in range(1, self.taps + 1)})
+        """The evenly spaced blocks whose outputs are normalised and summed. Without taps, the list is empty."""
+        return sorted({math.ceil(tap * self.depth / self.taps) - 1 for tap in range(1, self.taps + 1)})
 
     def window_of(self, block: int) -> int:
-        """Return the side of a block's attention window, or 0 if it attends globally."""
-        return 0 if block in self.global_blocks or self.image_size <= self.global_up_to else self.window_size
+        """Return the side of a block's attention window, or 0 if it attends to the whole image."""
+        if block in self.global_blocks or self.image_size <= self.global_up_to:
+            return 0
+        return self.window_size
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """Return the height and width to which an image of this size is padded."""
         if self.square_pad:
             height = width = max(height, width, self.image_size)
-        return height + -height % SIZE_DIVISOR, width + -width % SIZE_DIVISOR
+        return math.ceil(height / SIZE_DIVISOR) * SIZE_DIVISOR, math.ceil(width / SIZE_DIVISOR) * SIZE_DIVISOR

@@ -1,4 +1,4 @@
-"""A micro-batch's labels and random draws, as the heads use them."""
+"""A micro-batch's labels as padded tensors, and the random numbers with which the heads sample from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from memdet.models.inputs import box_limits, padded, upload, upload_as
 from memdet.models.overlap import ignored_regions, mostly_inside
 from memdet.structures import Sample
 
-RARITY_POWER = 0.7  # 0 would give each object of an image the same share, and 1 each class
+RARITY_POWER = 0.7  # in balanced sampling, 0 would give each object of an image the same weight, and 1 each class
 
 
-class Draw(IntEnum):
-    """Each purpose has its own stream, so that an image's draws depend on neither its batch nor the padding."""
+class RandomStream(IntEnum):
+    """Each use has its own stream, so that an image's draws depend neither on its batch nor on the padding."""
 
     ANCHORS = 0
     JITTER = 1
@@ -27,58 +27,77 @@ class Draw(IntEnum):
 
 @dataclass(frozen=True)
 class Targets:
-    samples: Sequence[Sample]  # on the host; the tensors are on the model's device
-    limits: Tensor  # (B, 1, 4) each image's width and height, before padding
+    """The labels of a micro-batch. The samples stay on the host, and the tensors are on the model's device."""
+
+    samples: Sequence[Sample]
+    limits: Tensor  # (B, 1, 4) each image's width, height, width and height, before padding
     boxes: Tensor  # (B, N, 4), padded with empty boxes
     classes: Tensor  # (B, N)
-    weights: Tensor | None  # (B, N) each object's share of the positives, if they are balanced
-    ignored: Tensor | None  # (B, M, 4)
+    weights: Tensor | None  # (B, N) each object's weight in balanced sampling, or None without it
+    ignored: Tensor | None  # (B, M, 4) regions in which nothing is trained as background
 
     @classmethod
     def of(cls, samples: Sequence[Sample], like: Tensor, balanced: bool = False) -> "Targets":
-        ignored = ignored_regions(samples)
-        return cls(
-            samples=samples,
-            limits=upload_as(box_limits([sample.image for sample in samples]), like),
-            boxes=upload_as(padded([sample.boxes.numpy() for sample in samples]), like),
-            classes=upload(padded([sample.classes.numpy() for sample in samples]), like.device),
-            weights=upload_as(padded([_shares(sample) for sample in samples], 1), like) if balanced else None,
-            ignored=None if ignored is None else upload_as(ignored, like),
-        )
+        """Upload the samples' labels to the device of `like`."""
+        limits = upload_as(box_limits([sample.image for sample in samples]), like)
+        boxes = upload_as(padded([sample.instances.boxes.numpy() for sample in samples]), like)
+        classes = upload(padded([sample.instances.classes.numpy() for sample in samples]), like.device)
+        weights = None
+        if balanced:
+            weights = upload_as(padded([_sampling_weights(sample) for sample in samples], fill=1), like)
+        ignored = None
+        regions = ignored_regions(samples)
+        if regions is not None:
+            ignored = upload_as(regions, like)
+        return cls(samples, limits, boxes, classes, weights, ignored)
 
-    def lots(self, purpose: Draw, count: int) -> Tensor:
-        """Return (B, count) uniform numbers. A larger count only adds columns."""
-        lots = [_generator(sample, purpose).random(count, np.float32) for sample in self.samples]
-        return upload(np.stack(lots), self.boxes.device)
+    def random(self, stream: RandomStream, count: int) -> Tensor:
+        """Return (B, count) uniform numbers in [0, 1). A larger count only adds columns."""
+        numbers = [_rng(sample, stream).random(count, np.float32) for sample in self.samples]
+        return upload(np.stack(numbers), self.boxes.device)
 
-    def noisy_objects(self, count: int) -> tuple[Tensor, Tensor]:
-        """Return the boxes of objects drawn by their shares, and normal noise, each (B, count, 4)."""
-        drawn = np.zeros((2, len(self.samples), count, 4))
+    def draw_boxes_and_noise(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draw `count` labelled boxes from each image, with replacement, and normal noise. Both are (B, count, 4)."""
+        boxes = np.zeros((len(self.samples), count, 4))
+        noise = np.zeros_like(boxes)
         for image, sample in enumerate(self.samples):
-            if len(sample.boxes):
-                generator, shares = _generator(sample, Draw.JITTER), _shares(sample)
-                odds = None if self.weights is None else shares / shares.sum()
-                drawn[0, image] = generator.choice(sample.boxes.numpy(), count, p=odds)
-                drawn[1, image] = generator.standard_normal((count, 4))
-        boxes, noise = upload_as(drawn, self.boxes)
-        return boxes, noise
+            if not len(sample.instances.boxes):
+                continue
+            probabilities = None
+            if self.weights is not None:
+                weights = _sampling_weights(sample)
+                probabilities = weights / weights.sum()
+            rng = _rng(sample, RandomStream.JITTER)
+            boxes[image] = rng.choice(sample.instances.boxes.numpy(), count, p=probabilities)
+            noise[image] = rng.standard_normal((count, 4))
+        uploaded_boxes, uploaded_noise = upload_as(np.stack([boxes, noise]), self.boxes)  # in one copy
+        return uploaded_boxes, uploaded_noise
 
-    def crowding(self, positive: Tensor, objects: Tensor) -> Tensor | None:
-        """Return, for each candidate, how many positives compete for its object's share, scaled to at most 1."""
+    def crowding(self, positive: Tensor, gt_indices: Tensor) -> Tensor | None:
+        """Return how much less likely each candidate, (B, A), should be drawn, or None without balanced sampling.
+
+        That is the number of positives that share its object, over that object's weight, and scaled to at most 1.
+        """
         if self.weights is None:
             return None
-        crowds = torch.zeros_like(self.weights).scatter_add_(1, objects, positive.to(self.weights.dtype)) / self.weights
-        return (crowds / crowds.amax(1, keepdim=True).clamp(min=1)).gather(1, objects)
+        num_positives = torch.zeros_like(self.weights).scatter_add_(1, gt_indices, positive.to(self.weights.dtype))
+        crowding = num_positives / self.weights  # (B, N)
+        crowding = crowding / crowding.amax(dim=1, keepdim=True).clamp(min=1)
+        return crowding.gather(1, gt_indices)
 
     def background(self, unmatched: Tensor, candidates: Tensor) -> Tensor:
-        """Return which of the unmatched candidates, (B, A), may be taught as background."""
-        return unmatched if self.ignored is None else unmatched & ~mostly_inside(candidates, self.ignored)
+        """Return which of the unmatched candidates, (B, A), may be trained as background."""
+        if self.ignored is None:
+            return unmatched
+        return unmatched & ~mostly_inside(candidates, self.ignored)
 
 
-def _generator(sample: Sample, purpose: Draw) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(sample.seed % 2**64, spawn_key=[purpose]))
+def _rng(sample: Sample, stream: RandomStream) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(sample.seed % 2**64, spawn_key=[stream]))
 
 
-def _shares(sample: Sample) -> NDArray[Any]:
-    classes = sample.classes.numpy()
-    return np.bincount(classes)[classes] ** -RARITY_POWER
+def _sampling_weights(sample: Sample) -> NDArray[Any]:
+    """Return each object's weight, (N,), which is larger the rarer its class is in this image."""
+    classes = sample.instances.classes.numpy()
+    objects_of_same_class = np.bincount(classes)[classes]
+    return objects_of_same_class**-RARITY_POWER

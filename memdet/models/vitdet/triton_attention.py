@@ -1,86 +1,108 @@
 """The Triton kernels as PyTorch operators, which the planner, fake tensors and `torch.compile` know by their shapes.
 
-Backward needs only the projection, the result and a number for each query: the biases are made again. The operators
-allocate little but their results, so a trace needs no Triton. `triton_kernels.py` gives the tensors' layouts.
+The backward pass keeps only the projection, the output and one number for each query, and computes the biases again.
+The operators allocate little besides their results, so tracing them needs no Triton. `triton_kernels.py` gives the
+layout of each tensor.
 """
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memdet.execution import OWN_FLOP_FORMULAS, KernelError
 
-TILE_SIDE = 8
-SMALLEST_BLOCK = 16  # that a tensor core multiplies
-TABLE_ALIGNMENT = 8  # below which cuBLAS takes slower kernels
+TILE_SIDE = 8  # a program of a kernel serves 8 × 8 tokens
+SMALLEST_BLOCK = 16  # the narrowest matrix that a tensor core multiplies
+TABLE_ALIGNMENT = 8  # unless the table's length is a multiple of this, cuBLAS takes slower kernels
+POINTER_ALIGNMENT = 16  # bytes
 
-_failures: dict[tuple[Any, ...], str] = {}  # so that a build that failed is not waited for again
+_failures: dict[tuple[Any, ...], str] = {}  # the builds that failed, so that none is waited for twice
+
+
+class Sizes(NamedTuple):
+    """The operators take these as a plain list. A global block has one window, as large as the grid."""
+
+    heads: int
+    height: int
+    width: int
+    window_height: int
+    window_width: int
 
 
 def triton_attention(
-    qkv: Tensor,
-    grid: tuple[int, int],
-    heads: int,
-    tables: tuple[Tensor, Tensor],
-    padding: Tensor | None,
+    qkv: Tensor, grid: tuple[int, int], heads: int, rel_pos: tuple[Tensor, Tensor], padding: Tensor | None
 ) -> Tensor:
-    """Map (B, tokens, 3C) to the (B, H * W, C) results of the grid's tokens. A class token serves as a key.
+    """Map (B, T, 3C) to the outputs of the grid's tokens, (B, H × W, C). A class token serves only as a key.
 
-    Tables of lengths 2h - 1 and 2w - 1 mean windows of h x w. Those that overhang the grid need the (3C,) `padding`.
+    Tables of lengths 2h - 1 and 2w - 1 mean windows of h × w. If those overhang the grid, `padding`, (3C,), is needed.
     """
-    rows, columns = tables
-    spare = rows.new_zeros(-(len(rows) + len(columns)) % TABLE_ALIGNMENT, rows.shape[1])
-    table = torch.cat([rows, columns, spare]) * rows.shape[1] ** 0.5  # the kernel scales a score with its biases
-    sizes = [heads, *grid, (len(rows) + 1) // 2, (len(columns) + 1) // 2]
-    padding = None if padding is None else padding.to(qkv.dtype)
+    rel_pos_h, rel_pos_w = rel_pos
+    head_width = rel_pos_h.shape[1]
+    extra_rows = rel_pos_h.new_zeros(-(len(rel_pos_h) + len(rel_pos_w)) % TABLE_ALIGNMENT, head_width)
+    # The kernel divides a score by √D after it has added the biases, so the table is multiplied by that here.
+    table = torch.cat([rel_pos_h, rel_pos_w, extra_rows]) * head_width**0.5
+    sizes = [heads, *grid, (len(rel_pos_h) + 1) // 2, (len(rel_pos_w) + 1) // 2]
+    if padding is not None:
+        padding = padding.to(qkv.dtype)
     return _Attention.apply(qkv.contiguous(), padding, table.to(qkv.dtype), sizes)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, qkv: Tensor, padding: Tensor | None, table: Tensor, sizes: list[int]) -> Tensor:
-        queries = _queries(qkv, sizes[0])
-        mixed, log_sum = _forward(qkv, padding, queries.bmm(table.T.expand(len(queries), -1, -1)), sizes)
-        context.save_for_backward(qkv, padding, table, mixed, log_sum)
-        context.sizes = sizes
-        return mixed
+    def forward(ctx: Any, qkv: Tensor, padding: Tensor | None, table: Tensor, sizes: list[int]) -> Tensor:
+        heads = Sizes(*sizes).heads
+        bias = _queries(qkv, heads).bmm(table.T.expand(heads, -1, -1))  # (heads, B × T, the table's length)
+        output, log_sum = _forward(qkv, padding, bias, sizes)
+        ctx.save_for_backward(qkv, padding, table, output, log_sum)
+        ctx.sizes = sizes
+        return output
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, padding, table, mixed, log_sum = context.saved_tensors
-        heads = context.sizes[0]
-        queries, tables = _queries(qkv, heads), table.expand(heads, -1, -1)
-        of_qkv, of_bias, of_shared, of_padding = _backward(
-            qkv, padding, queries.bmm(tables.mT), mixed, log_sum, upstream.contiguous(), context.sizes
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, padding, table, output, log_sum = ctx.saved_tensors
+        heads = Sizes(*ctx.sizes).heads
+        queries = _queries(qkv, heads)
+        tables = table.expand(heads, -1, -1)
+        grad_qkv, grad_bias, class_token_shares, padding_shares = _backward(
+            qkv, padding, queries.bmm(tables.mT), output, log_sum, grad_output.contiguous(), ctx.sizes
         )
-        if qkv.shape[1] > mixed.shape[1]:
-            of_qkv[:, 0] = _as_token(of_shared.sum((1, 3)))
-        _queries(of_qkv, heads).baddbmm_(of_bias, tables)
-        of_token = None if padding is None else _as_token(of_padding.sum((0, 1, 3))).to(qkv.dtype)
-        return of_qkv, of_token, of_bias.mT.bmm(queries).sum(0), None
+
+        # Every program has a share in the gradients of the class token and of the padding. The shares are
+        # (B, windows, heads, tiles, 2, D), for the key and the value.
+        has_class_token = qkv.shape[1] > output.shape[1]
+        if has_class_token:
+            grad_qkv[:, 0] = _as_qkv(class_token_shares.sum(dim=(1, 3)))
+        _queries(grad_qkv, heads).baddbmm_(grad_bias, tables)
+        grad_padding = None
+        if padding is not None:
+            grad_padding = _as_qkv(padding_shares.sum(dim=(0, 1, 3))).to(qkv.dtype)
+        grad_table = grad_bias.mT.bmm(queries).sum(dim=0)
+        return grad_qkv, grad_padding, grad_table, None
 
 
 def _queries(qkv: Tensor, heads: int) -> Tensor:
-    """Return a (heads, B * tokens, D) view, which cuBLAS reads and writes where it lies."""
-    return qkv.view(-1, 3, heads, qkv.shape[2] // (3 * heads))[:, 0].transpose(0, 1)
+    """Return a view of the queries, (heads, B × T, D), which cuBLAS reads and writes without a copy."""
+    head_width = qkv.shape[2] // (3 * heads)
+    return qkv.view(-1, 3, heads, head_width)[:, 0].transpose(0, 1)
 
 
-def _as_token(key_and_value: Tensor) -> Tensor:
+def _as_qkv(key_and_value: Tensor) -> Tensor:
     """Map (..., heads, 2, D) to (..., 3C), with zeros for the query."""
-    return torch.nn.functional.pad(key_and_value, (0, 0, 1, 0)).transpose(-3, -2).flatten(-3)
+    return F.pad(key_and_value, (0, 0, 1, 0)).transpose(-3, -2).flatten(-3)
 
 
 @torch.library.custom_op("memdet::grid_attention", mutates_args=())
 def _forward(qkv: Tensor, padding: Tensor | None, bias: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    """`sizes` are the heads, the grid's height and width, and a window's."""
-    mixed, log_sum = _forward_results(qkv, padding, bias, sizes)
-    _launch("forward", sizes, qkv, padding, bias, mixed, log_sum)
-    return mixed, log_sum
+    """Return the output, and the logarithm of each query's softmax denominator."""
+    output, log_sum = _allocate_forward(qkv, padding, bias, sizes)
+    _launch("forward", sizes, qkv, padding, bias, output, log_sum)
+    return output, log_sum
 
 
 @torch.library.custom_op("memdet::grid_attention_backward", mutates_args=())
@@ -88,81 +110,122 @@ def _backward(
     qkv: Tensor,
     padding: Tensor | None,
     bias: Tensor,
-    mixed: Tensor,
+    output: Tensor,
     log_sum: Tensor,
-    upstream: Tensor,
+    grad_output: Tensor,
     sizes: list[int],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    of_qkv, of_bias, of_shared, of_padding = _backward_results(qkv, padding, bias, mixed, log_sum, upstream, sizes)
-    both = log_sum, upstream, torch.empty_like(log_sum), of_qkv
-    _launch("backward_to_queries", sizes, qkv, padding, bias, mixed, *both, of_bias, of_shared)
-    _launch("backward_to_keys", sizes, qkv, padding, bias, *both, of_padding)
-    return of_qkv, of_bias, of_shared, of_padding
+    """Return the gradients of `qkv` and `bias`, and each program's share in those of the class token and padding."""
+    results = _allocate_backward(qkv, padding, bias, output, log_sum, grad_output, sizes)
+    grad_qkv, grad_bias, class_token_shares, padding_shares = results
+    delta = torch.empty_like(log_sum)  # the first kernel writes it, and the second reads it
+    common = (log_sum, grad_output, delta, grad_qkv)
+    _launch("backward_to_queries", sizes, qkv, padding, bias, output, *common, grad_bias, class_token_shares)
+    _launch("backward_to_keys", sizes, qkv, padding, bias, *common, padding_shares)
+    return results
 
 
-def _forward_results(qkv: Tensor, padding: Tensor | None, bias: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    mixed = qkv.new_empty(qkv.shape[0], sizes[1] * sizes[2], qkv.shape[2] // 3)
-    return mixed, qkv.new_empty(bias.shape[:2], dtype=torch.float32)
+def _allocate_forward(qkv: Tensor, padding: Tensor | None, bias: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    size = Sizes(*sizes)
+    output = qkv.new_empty(qkv.shape[0], size.height * size.width, qkv.shape[2] // 3)
+    log_sum = qkv.new_empty(bias.shape[:2], dtype=torch.float32)
+    return output, log_sum
 
 
-def _backward_results(qkv: Tensor, padding: Tensor | None, bias: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    sizes = others[-1]
-    shares = *_programs(qkv.shape[0], sizes), 2, qkv.shape[2] // (3 * sizes[0])
-    of_shared, of_padding = (qkv.new_empty(shares, dtype=torch.float32) for _ in range(2))
-    return torch.empty_like(qkv), torch.zeros_like(bias), of_shared, of_padding
+def _allocate_backward(
+    qkv: Tensor,
+    padding: Tensor | None,
+    bias: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    grad_output: Tensor,
+    sizes: list[int],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    size = Sizes(*sizes)
+    head_width = qkv.shape[2] // (3 * size.heads)
+    shares_shape = (*_programs(qkv.shape[0], size), 2, head_width)
+    class_token_shares = qkv.new_empty(shares_shape, dtype=torch.float32)
+    padding_shares = qkv.new_empty(shares_shape, dtype=torch.float32)
+    return torch.empty_like(qkv), torch.zeros_like(bias), class_token_shares, padding_shares
 
 
-_forward.register_fake(_forward_results)
-_backward.register_fake(_backward_results)
+_forward.register_fake(_allocate_forward)
+_backward.register_fake(_allocate_backward)
 
 
-def _flops(products: int, qkv: Tensor, *others: Any, **_: Any) -> int:
-    _, height, width, rows, columns = others[-1]
-    images, tokens, channels = qkv.shape
-    return 2 * products * images * height * width * (rows * columns + tokens - height * width) * (channels // 3)
+def _flops(num_products: int, qkv: Tensor, *other_arguments: Any, **_: Any) -> int:
+    """Count as PyTorch does for its own attention, so that the forms compare: no padding, and each score made once."""
+    size = Sizes(*other_arguments[-1])
+    images, tokens, qkv_channels = qkv.shape
+    queries = size.height * size.width
+    class_tokens = tokens - queries
+    keys = size.window_height * size.window_width + class_tokens
+    return 2 * num_products * images * queries * keys * (qkv_channels // 3)
 
 
-# As PyTorch counts its own attention, so that the forms compare: without padded tiles, and with each score made once.
 OWN_FLOP_FORMULAS[torch.ops.memdet.grid_attention] = partial(_flops, 2)
 OWN_FLOP_FORMULAS[torch.ops.memdet.grid_attention_backward] = partial(_flops, 5)
 
 
-def _build_options(name: str, head_width: int, class_tokens: int) -> dict[str, Any]:
-    """Return all that a build depends on, besides the dtype."""
-    first = max(SMALLEST_BLOCK, 1 << (head_width.bit_length() - 1))
-    second = max(SMALLEST_BLOCK, 1 << max(head_width - first - 1, 0).bit_length())
-    # A third stage loads the next tile during this one's products. It is taken where two programs then still share
+def _build_options(kernel_name: str, head_width: int, class_tokens: int) -> dict[str, Any]:
+    """Return all that a kernel's build depends on, besides the dtype."""
+    # A head is held as two blocks whose widths are powers of two: the largest that fits, and one that holds the rest.
+    first_block = max(SMALLEST_BLOCK, 1 << (head_width.bit_length() - 1))
+    rest = max(head_width - first_block, 1)
+    second_block = max(SMALLEST_BLOCK, 1 << (rest - 1).bit_length())
+    # A third stage loads the next tile during this one's products. It is taken where two programs then still fit in
     # the 100 KB of shared memory that a consumer card has for each processor.
-    roomy = name == "backward_to_keys" or (name == "forward" and head_width <= 64)
-    constants = {"HEAD": (head_width, first, second), "SCALE": head_width**-0.5, "SHARED": class_tokens}
-    return constants | {"num_warps": 4, "num_stages": 3 if roomy else 2}
+    has_room = kernel_name == "backward_to_keys" or (kernel_name == "forward" and head_width <= 64)
+    return {
+        "HEAD": (head_width, first_block, second_block),
+        "SCALE": head_width**-0.5,
+        "CLASS_TOKENS": class_tokens,
+        "num_warps": 4,
+        "num_stages": 3 if has_room else 2,
+    }
 
 
-def _programs(images: int, sizes: list[int]) -> tuple[int, int, int, int]:
-    """Return the numbers of images, windows, heads and tiles."""
-    heads, height, width, rows, columns = sizes
-    return images, -(-height // rows) * -(-width // columns), heads, -(-rows // TILE_SIDE) * -(-columns // TILE_SIDE)
+def _programs(images: int, size: Sizes) -> tuple[int, int, int, int]:
+    """Return the numbers of images, windows, heads and tiles. A kernel runs one program for each combination."""
+    windows = math.ceil(size.height / size.window_height) * math.ceil(size.width / size.window_width)
+    tiles = math.ceil(size.window_height / TILE_SIDE) * math.ceil(size.window_width / TILE_SIDE)
+    return images, windows, size.heads, tiles
 
 
-def _launch(name: str, sizes: list[int], qkv: Tensor, padding: Tensor | None, bias: Tensor, *others: Tensor) -> None:
-    images, tokens, channels = qkv.shape
-    variant = name, channels // (3 * sizes[0]), tokens - sizes[1] * sizes[2]
-    build = qkv.dtype, qkv.device, variant
+def _launch(
+    kernel_name: str, sizes: list[int], qkv: Tensor, padding: Tensor | None, bias: Tensor, *others: Tensor
+) -> None:
+    """Build a kernel if need be, and launch it. Any failure but running out of memory becomes a `KernelError`."""
+    size = Sizes(*sizes)
+    images, tokens, qkv_channels = qkv.shape
+    head_width = qkv_channels // (3 * size.heads)
+    class_tokens = tokens - size.height * size.width
+    build = (kernel_name, qkv.dtype, qkv.device, head_width, class_tokens)
     if build in _failures:
         raise KernelError(_failures[build])
-    if tokens * max(channels, bias.shape[2]) >= 2**31:
-        raise KernelError(f"a grid of {sizes[1]} x {sizes[2]} is too large for its 32-bit offsets within an image")
-    # Without padding, that address is read only for keys of no weight, so any token serves.
-    aligned = [part.clone() if part.data_ptr() % 16 else part for part in (qkv, qkv if padding is None else padding)]
-    try:
-        from memdet.models.vitdet import triton_kernels
+    if tokens * max(qkv_channels, bias.shape[2]) >= 2**31:
+        raise KernelError(f"a grid of {size.height} x {size.width} is too large for its 32-bit offsets within an image")
 
-        kernel = getattr(triton_kernels, name)[(math.prod(_programs(images, sizes)),)]
+    if padding is None:
+        padding = qkv  # the kernel then reads this address only for keys that have no weight, so any token serves
+    qkv = _aligned(qkv)
+    padding = _aligned(padding)
+    try:
+        from memdet.models.vitdet import triton_kernels  # which imports Triton
+
+        kernel = getattr(triton_kernels, kernel_name)[(math.prod(_programs(images, size)),)]
+        options = _build_options(kernel_name, head_width, class_tokens)
         with torch.cuda.device_of(qkv):
-            kernel(*aligned, bias, *others, images, *sizes, bias.shape[2], **_build_options(*variant))
-    except Exception as error:  # of its compiler, of gcc, of its cache folder or of the driver
+            kernel(qkv, padding, bias, *others, images, *sizes, bias.shape[2], **options)
+    except Exception as error:  # from Triton's compiler, gcc, its cache folder or the driver
         if "out of memory" in str(error).lower():
             raise torch.OutOfMemoryError(str(error)) from error
-        cause = str(error).strip().rpartition("\n")[2]  # Triton quotes the source first
-        _failures[build] = f"{type(error).__name__}: {cause}"
+        last_line = str(error).strip().rpartition("\n")[2]  # Triton quotes the source before it
+        _failures[build] = f"{type(error).__name__}: {last_line}"
         raise KernelError(_failures[build]) from error
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if tensor.data_ptr() % POINTER_ALIGNMENT:
+        return tensor.clone()
+    return tensor

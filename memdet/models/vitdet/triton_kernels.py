@@ -7,10 +7,23 @@ every grid. Each result has one writer, so there are no atomics and the gradient
 
 A head's vectors are held as a pair of blocks, whose widths are powers of two: 80 is 64 + 16.
 
-Tensors, all contiguous, with T tokens for each image, of which the first is the class token if `SHARED` is 1:
-    qkv (B, T, 3, heads, D); padding (3, heads, D); mixed (B, T - SHARED, heads, D); log_sum and delta (heads, B, T)
-    bias (heads, B, T, length): each query times the rows' table, then the columns', by offset, before scaling
-    of_shared, of_padding (programs, 2, D): each program's share of the gradient of that key and value
+All tensors are contiguous. An image has T tokens, of which the first is the class token if `CLASS_TOKENS` is 1.
+
+    qkv                 (B, T, 3, heads, D)
+    padding             (3, heads, D), the token that fills up windows which overhang the grid
+    output              (B, T - CLASS_TOKENS, heads, D)
+    bias                (heads, B, T, length), each query times the rows' table and then the columns', before scaling
+    log_sum             (heads, B, T), the base-2 logarithm of each query's softmax denominator
+    delta               (heads, B, T), each output times its gradient, which softmax's backward pass subtracts
+    class_token_shares  (programs, 2, D), each program's share in the gradient of that token's key and value
+    padding_shares      (programs, 2, D), the same for the padding
+
+`height` and `width` are the grid's, and `rows` and `columns` are a window's. The helpers pass a tuple, `window`:
+
+    window[0]             the index in the grid of the window's first cell
+    window[1]             the grid's width
+    window[2], window[3]  the window's rows and columns
+    window[4], window[5]  how many of those lie on the grid
 """
 
 # Triton reads annotations, and has none for its blocks.
@@ -28,155 +41,195 @@ kernel = triton.jit(do_not_specialize=["images", "heads", "height", "width", "ro
 
 @kernel
 def forward(
-    qkv, padding, bias, mixed, log_sum,
+    qkv, padding, bias, output, log_sum,
     images, heads, height, width, rows, columns, length,
-    HEAD: tl.constexpr, SCALE: tl.constexpr, SHARED: tl.constexpr,
+    HEAD: tl.constexpr, SCALE: tl.constexpr, CLASS_TOKENS: tl.constexpr,
 ):  # fmt: skip
-    y0, x0, window, in_qkv, in_head, in_mixed, in_bias = _locate(images, heads, height, width, rows, columns, SHARED)
+    """Write `output` and `log_sum` for one tile of queries."""
+    y0, x0, window, in_qkv, in_head, in_output, in_bias = _locate(
+        images, heads, height, width, rows, columns, CLASS_TOKENS
+    )
     stride = heads * HEAD[0]
-    qkv, padding = qkv + in_qkv * HEAD[0], padding + in_head * HEAD[0]
-    y, x, cell, real = _tile(y0, x0, window, SIDE)
-    query, codes = _load(qkv + cell * 3 * stride, real, HEAD), tl.trans(_codes(qkv))
+    qkv = qkv + in_qkv * HEAD[0]
+    padding = padding + in_head * HEAD[0]
+    y, x, cell, valid = _tile(y0, x0, window, SIDE)
+    query = _load(qkv + cell * 3 * stride, valid, HEAD)
+    codes = tl.trans(_codes(qkv))
     bias += in_bias * length
-    if SHARED:
-        key, value = _load_shared(qkv, stride, HEAD)
-        peak, total = _row_products(query, key, HEAD) * (SCALE * LOG2_E), tl.full([SIDE * SIDE], 1, tl.float32)
+
+    # The online softmax keeps, for each query, its largest score so far, and relative to that the sum of the weights
+    # and the weighted sum of the values. It starts from the class token, if there is one.
+    if CLASS_TOKENS:
+        key, value = _load_class_token(qkv, stride, HEAD)
+        max_score = _row_products(query, key, HEAD) * (SCALE * LOG2_E)
+        total = tl.full([SIDE * SIDE], 1, tl.float32)
         result = _scaled(value, total[:, None])
     else:
-        peak, total = tl.full([SIDE * SIDE], float("-inf"), tl.float32), tl.zeros([SIDE * SIDE], tl.float32)
+        max_score = tl.full([SIDE * SIDE], float("-inf"), tl.float32)
+        total = tl.zeros([SIDE * SIDE], tl.float32)
         result = _zeros(HEAD)
     for key_y in range(0, _rows_to_visit(y0, x0, window), SIDE):
         for key_x in range(0, columns, SIDE):
             offsets, exists = _bias_offsets(y, x, cell * length, key_y, key_x, window)
-            biases = tl.load(bias + offsets, real[:, None] & exists, ABSENT)
+            biases = tl.load(bias + offsets, valid[:, None] & exists, ABSENT)
             key, value = _load_keys(qkv, padding, stride, key_y, key_x, window, HEAD)
             scores = _dot(biases, codes, _products(query, key, HEAD)) * (SCALE * LOG2_E)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            result = _add_weighted(_scaled(result, shrink[:, None]), weights, value, HEAD)
-            peak, total = new_peak, total * shrink + tl.sum(weights, 1)
-    total = tl.where(real, total, 1.0)
-    _store(mixed + in_mixed * HEAD[0] + cell * stride, _scaled(result, 1 / total[:, None]), real, HEAD)
-    tl.store(log_sum + in_bias + cell, peak + tl.log2(total), real)
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            rescale = tl.exp2(max_score - new_max)
+            result = _add_weighted(_scaled(result, rescale[:, None]), weights, value, HEAD)
+            max_score = new_max
+            total = total * rescale + tl.sum(weights, 1)
+
+    total = tl.where(valid, total, 1.0)
+    _store(output + in_output * HEAD[0] + cell * stride, _scaled(result, 1 / total[:, None]), valid, HEAD)
+    tl.store(log_sum + in_bias + cell, max_score + tl.log2(total), valid)
 
 
 @kernel
 def backward_to_queries(
-    qkv, padding, bias, mixed, log_sum, upstream, delta, of_qkv, of_bias, of_shared,
+    qkv, padding, bias, output, log_sum, grad_output, delta, grad_qkv, grad_bias, class_token_shares,
     images, heads, height, width, rows, columns, length,
-    HEAD: tl.constexpr, SCALE: tl.constexpr, SHARED: tl.constexpr,
+    HEAD: tl.constexpr, SCALE: tl.constexpr, CLASS_TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """Add to `of_bias`, which starts at zero, and write the queries' gradient, `of_shared` and `delta`."""
-    y0, x0, window, in_qkv, in_head, in_mixed, in_bias = _locate(images, heads, height, width, rows, columns, SHARED)
+    """Add to `grad_bias`, which starts at zero, and write the queries' gradient, `class_token_shares` and `delta`."""
+    y0, x0, window, in_qkv, in_head, in_output, in_bias = _locate(
+        images, heads, height, width, rows, columns, CLASS_TOKENS
+    )
     stride = heads * HEAD[0]
-    qkv, padding = qkv + in_qkv * HEAD[0], padding + in_head * HEAD[0]
-    y, x, cell, real = _tile(y0, x0, window, SIDE)
-    query, codes = _load(qkv + cell * 3 * stride, real, HEAD), _codes(qkv)
-    of_result = _load(upstream + in_mixed * HEAD[0] + cell * stride, real, HEAD)
-    mean = _row_products(of_result, _load(mixed + in_mixed * HEAD[0] + cell * stride, real, HEAD), HEAD)
-    tl.store(delta + in_bias + cell, mean, real)  # the weighted mean of the weights' gradient, which softmax subtracts
-    normaliser = tl.load(log_sum + in_bias + cell, real, 0.0)
-    bias, of_bias = bias + in_bias * length, of_bias + in_bias * length
-    if SHARED:
-        key, value = _load_shared(qkv, stride, HEAD)
+    qkv = qkv + in_qkv * HEAD[0]
+    padding = padding + in_head * HEAD[0]
+    y, x, cell, valid = _tile(y0, x0, window, SIDE)
+    query = _load(qkv + cell * 3 * stride, valid, HEAD)
+    codes = _codes(qkv)
+    grad_result = _load(grad_output + in_output * HEAD[0] + cell * stride, valid, HEAD)
+    mean = _row_products(grad_result, _load(output + in_output * HEAD[0] + cell * stride, valid, HEAD), HEAD)
+    tl.store(delta + in_bias + cell, mean, valid)
+    normaliser = tl.load(log_sum + in_bias + cell, valid, 0.0)
+    bias = bias + in_bias * length
+    grad_bias = grad_bias + in_bias * length
+    if CLASS_TOKENS:
+        key, value = _load_class_token(qkv, stride, HEAD)
         weight = tl.exp2(_row_products(query, key, HEAD) * (SCALE * LOG2_E) - normaliser)
-        of_score = weight * (_row_products(of_result, value, HEAD) - mean)
-        of_query = _scaled(key, of_score[:, None])
-        _store_share(of_shared, _scaled(query, SCALE * of_score[:, None]), _scaled(of_result, weight[:, None]), HEAD)
+        grad_score = weight * (_row_products(grad_result, value, HEAD) - mean)
+        grad_query = _scaled(key, grad_score[:, None])
+        _store_share(
+            class_token_shares, _scaled(query, SCALE * grad_score[:, None]), _scaled(grad_result, weight[:, None]), HEAD
+        )
     else:
-        of_query = _zeros(HEAD)
+        grad_query = _zeros(HEAD)
+
+    # A query has 16 biases against a tile of keys: 8 for its rows, and then 8 for its columns.
     is_column = tl.arange(0, 2 * SIDE)[None, :] >= SIDE
     for key_y in range(0, _rows_to_visit(y0, x0, window), SIDE):
-        of_rows = tl.zeros([SIDE * SIDE, 2 * SIDE], tl.float32)
+        grad_rows = tl.zeros([SIDE * SIDE, 2 * SIDE], tl.float32)
         for key_x in range(0, columns, SIDE):
             offsets, exists = _bias_offsets(y, x, cell * length, key_y, key_x, window)
-            biases = tl.load(bias + offsets, real[:, None] & exists, ABSENT)
-            of_columns = tl.load(of_bias + offsets, real[:, None] & exists & is_column, 0.0)
+            biases = tl.load(bias + offsets, valid[:, None] & exists, ABSENT)
+            grad_columns = tl.load(grad_bias + offsets, valid[:, None] & exists & is_column, 0.0)
             key, value = _load_keys(qkv, padding, stride, key_y, key_x, window, HEAD)
             scores = _dot(biases, tl.trans(codes), _products(query, key, HEAD)) * (SCALE * LOG2_E)
-            of_scores = tl.exp2(scores - normaliser[:, None]) * (_products(of_result, value, HEAD) - mean[:, None])
-            of_query = _add_weighted(of_query, of_scores, key, HEAD)
-            of_biases = _dot(of_scores.to(codes.dtype), codes, None) * SCALE
-            of_rows += of_biases
-            tl.store(of_bias + offsets, of_columns + of_biases, real[:, None] & exists & is_column)
+            grad_scores = tl.exp2(scores - normaliser[:, None]) * (_products(grad_result, value, HEAD) - mean[:, None])
+            grad_query = _add_weighted(grad_query, grad_scores, key, HEAD)
+            grad_biases = _dot(grad_scores.to(codes.dtype), codes, None) * SCALE
+            grad_rows += grad_biases
+            tl.store(grad_bias + offsets, grad_columns + grad_biases, valid[:, None] & exists & is_column)
         offsets, exists = _bias_offsets(y, x, cell * length, key_y, 0, window)
-        tl.store(of_bias + offsets, of_rows, real[:, None] & exists & ~is_column)
+        tl.store(grad_bias + offsets, grad_rows, valid[:, None] & exists & ~is_column)
         tl.debug_barrier()  # the next row of tiles reads the columns' sums, perhaps in other threads than wrote them
-    _store(of_qkv + in_qkv * HEAD[0] + cell * 3 * stride, _scaled(of_query, SCALE), real, HEAD)
+    _store(grad_qkv + in_qkv * HEAD[0] + cell * 3 * stride, _scaled(grad_query, SCALE), valid, HEAD)
 
 
 @kernel
 def backward_to_keys(
-    qkv, padding, bias, log_sum, upstream, delta, of_qkv, of_padding,
+    qkv, padding, bias, log_sum, grad_output, delta, grad_qkv, padding_shares,
     images, heads, height, width, rows, columns, length,
-    HEAD: tl.constexpr, SCALE: tl.constexpr, SHARED: tl.constexpr,
+    HEAD: tl.constexpr, SCALE: tl.constexpr, CLASS_TOKENS: tl.constexpr,
 ):  # fmt: skip
     """Write the keys' and values' gradients. Scores are (keys, queries) here."""
-    y0, x0, window, in_qkv, in_head, in_mixed, in_bias = _locate(images, heads, height, width, rows, columns, SHARED)
+    y0, x0, window, in_qkv, in_head, in_output, in_bias = _locate(
+        images, heads, height, width, rows, columns, CLASS_TOKENS
+    )
     stride = heads * HEAD[0]
-    qkv, upstream = qkv + in_qkv * HEAD[0], upstream + in_mixed * HEAD[0]
+    qkv = qkv + in_qkv * HEAD[0]
+    grad_output = grad_output + in_output * HEAD[0]
     key, value = _load_keys(qkv, padding + in_head * HEAD[0], stride, y0, x0, window, HEAD)
-    of_key, of_value, codes = _zeros(HEAD), _zeros(HEAD), _codes(qkv)
+    grad_key = _zeros(HEAD)
+    grad_value = _zeros(HEAD)
+    codes = _codes(qkv)
     for query_y in range(0, window[4], SIDE // 2):  # half a tile at a time, or the registers spill
         for query_x in range(0, window[5], SIDE):
-            y, x, cell, real = _tile(query_y, query_x, window, SIDE // 2)
+            y, x, cell, valid = _tile(query_y, query_x, window, SIDE // 2)
             offsets, exists = _bias_offsets(y, x, cell * length, y0, x0, window)
-            biases = tl.load(bias + in_bias * length + offsets, real[:, None] & exists, ABSENT)
-            normaliser, mean = tl.load(log_sum + in_bias + cell, real, 0.0), tl.load(delta + in_bias + cell, real, 0.0)
-            query, of_result = _load(qkv + cell * 3 * stride, real, HEAD), _load(upstream + cell * stride, real, HEAD)
+            biases = tl.load(bias + in_bias * length + offsets, valid[:, None] & exists, ABSENT)
+            normaliser = tl.load(log_sum + in_bias + cell, valid, 0.0)
+            mean = tl.load(delta + in_bias + cell, valid, 0.0)
+            query = _load(qkv + cell * 3 * stride, valid, HEAD)
+            grad_result = _load(grad_output + cell * stride, valid, HEAD)
             scores = _dot(codes, tl.trans(biases), _products(key, query, HEAD)) * (SCALE * LOG2_E)
             weights = tl.exp2(scores - normaliser[None, :])
-            of_value = _add_weighted(of_value, weights, of_result, HEAD)
-            of_key = _add_weighted(of_key, weights * (_products(value, of_result, HEAD) - mean[None, :]), query, HEAD)
-    _, _, own_cell, own = _tile(y0, x0, window, SIDE)
-    of_key, of_qkv = _scaled(of_key, SCALE), of_qkv + in_qkv * HEAD[0] + own_cell * 3 * stride
-    _store(of_qkv + stride, of_key, own, HEAD)
-    _store(of_qkv + 2 * stride, of_value, own, HEAD)
-    is_padding = tl.where(own, 0.0, 1.0)[:, None]  # or beyond the window, where the gradient is zero
-    _store_share(of_padding, _scaled(of_key, is_padding), _scaled(of_value, is_padding), HEAD)
+            grad_value = _add_weighted(grad_value, weights, grad_result, HEAD)
+            grad_key = _add_weighted(
+                grad_key, weights * (_products(value, grad_result, HEAD) - mean[None, :]), query, HEAD
+            )
+
+    _, _, key_cell, key_valid = _tile(y0, x0, window, SIDE)
+    grad_key = _scaled(grad_key, SCALE)
+    grad_qkv = grad_qkv + in_qkv * HEAD[0] + key_cell * 3 * stride
+    _store(grad_qkv + stride, grad_key, key_valid, HEAD)
+    _store(grad_qkv + 2 * stride, grad_value, key_valid, HEAD)
+    is_padding = tl.where(key_valid, 0.0, 1.0)[:, None]  # or beyond the window, where the gradient is zero
+    _store_share(padding_shares, _scaled(grad_key, is_padding), _scaled(grad_value, is_padding), HEAD)
 
 
 @triton.jit
-def _locate(images, heads, height, width, rows, columns, SHARED: tl.constexpr):
+def _locate(images, heads, height, width, rows, columns, CLASS_TOKENS: tl.constexpr):
     """Return this program's tile, its window, and where its head's first cell lies, counted in vectors.
 
     Programs run through (image, window, head, tile) on one axis, since the other two end at 65535.
     """
-    index, x0 = _peel(tl.program_id(0), tl.cdiv(columns, SIDE))
-    index, y0 = _peel(index, tl.cdiv(rows, SIDE))
-    index, head = _peel(index, heads)
-    index, left = _peel(index, tl.cdiv(width, columns))
-    image, top = _peel(index, tl.cdiv(height, rows))
-    top, left, image, cells = top * rows, left * columns, image.to(tl.int64), height * width
-    # Its first cell, the grid's width, its size, and how much of that lies on the grid.
-    window = top * width + left, width, rows, columns, tl.minimum(rows, height - top), tl.minimum(columns, width - left)
-    in_qkv = (image * (cells + SHARED) + SHARED) * 3 * heads + head
-    in_bias = (head * images + image) * (cells + SHARED) + SHARED
+    index, x0 = _divmod(tl.program_id(0), tl.cdiv(columns, SIDE))
+    index, y0 = _divmod(index, tl.cdiv(rows, SIDE))
+    index, head = _divmod(index, heads)
+    index, left = _divmod(index, tl.cdiv(width, columns))
+    image, top = _divmod(index, tl.cdiv(height, rows))
+    top = top * rows
+    left = left * columns
+    image = image.to(tl.int64)
+    cells = height * width
+    rows_on_grid = tl.minimum(rows, height - top)
+    columns_on_grid = tl.minimum(columns, width - left)
+    window = top * width + left, width, rows, columns, rows_on_grid, columns_on_grid
+    in_qkv = (image * (cells + CLASS_TOKENS) + CLASS_TOKENS) * 3 * heads + head
+    in_bias = (head * images + image) * (cells + CLASS_TOKENS) + CLASS_TOKENS
     return y0 * SIDE, x0 * SIDE, window, in_qkv, head, image * cells * heads + head, in_bias
 
 
 @triton.jit
-def _peel(index, count):
+def _divmod(index, count):
     return index // count, index % count
 
 
 @triton.jit
 def _tile(y0, x0, window, ROWS: tl.constexpr):
     """Return each cell's row and column in the window, its index in the grid, and whether a token lies there."""
-    y, x = y0 + tl.arange(0, ROWS * SIDE) // SIDE, x0 + tl.arange(0, ROWS * SIDE) % SIDE
+    y = y0 + tl.arange(0, ROWS * SIDE) // SIDE
+    x = x0 + tl.arange(0, ROWS * SIDE) % SIDE
     return y, x, window[0] + y * window[1] + x, (y < window[4]) & (x < window[5])
 
 
 @triton.jit
 def _rows_to_visit(y0, x0, window):
-    """A tile of nothing but padding asks nothing."""
+    """Return the window's rows, or 0 if this tile of queries holds nothing but padding."""
     return tl.where((y0 < window[4]) & (x0 < window[5]), window[2], 0)
 
 
 @triton.jit
 def _bias_offsets(y, x, start, key_y, key_x, window):
     """Return where each query's biases for a tile's 8 rows and 8 columns lie, and which of those the window has."""
-    slot, rows, columns = tl.arange(0, 2 * SIDE)[None, :], window[2], window[3]
+    slot = tl.arange(0, 2 * SIDE)[None, :]
+    rows = window[2]
+    columns = window[3]
     key = tl.where(slot < SIDE, key_y + slot, key_x + slot - SIDE)
     query = tl.where(slot < SIDE, (start + y + rows - 1)[:, None], (start + x + 2 * rows + columns - 2)[:, None])
     return query - key, key < tl.where(slot < SIDE, rows, columns)
@@ -185,22 +238,25 @@ def _bias_offsets(y, x, start, key_y, key_x, window):
 @triton.jit
 def _codes(like):
     """Return (64, 16): for each cell of a tile, its row and then its column, one-hot."""
-    cell, slot = tl.arange(0, SIDE * SIDE)[:, None], tl.arange(0, 2 * SIDE)[None, :]
+    cell = tl.arange(0, SIDE * SIDE)[:, None]
+    slot = tl.arange(0, 2 * SIDE)[None, :]
     return tl.where((slot == cell // SIDE) | (slot == cell % SIDE + SIDE), 1.0, 0.0).to(like.dtype.element_ty)
 
 
 @triton.jit
 def _load_keys(qkv, padding, stride, y0, x0, window, HEAD: tl.constexpr):
-    _, _, cell, real = _tile(y0, x0, window, SIDE)
+    """Return the keys and the values of one tile. A cell beyond the grid reads the padding."""
+    _, _, cell, valid = _tile(y0, x0, window, SIDE)
     # Choosing between addresses, not values, leaves the loads free to go straight to shared memory.
-    tokens = tl.where(real, qkv + cell * 3 * stride, padding)
+    tokens = tl.where(valid, qkv + cell * 3 * stride, padding)
     if HEAD[0] % 8 == 0:
         tokens = tl.multiple_of(tokens, 16)  # bytes. The compiler loses that in the choice, and would load one by one.
     return _load(tokens + stride, None, HEAD), _load(tokens + 2 * stride, None, HEAD)
 
 
 @triton.jit
-def _load_shared(qkv, stride, HEAD: tl.constexpr):
+def _load_class_token(qkv, stride, HEAD: tl.constexpr):
+    """Return the class token's key and value, repeated for each query of a tile. It lies just before the grid."""
     tokens = qkv - 3 * stride + tl.zeros([SIDE * SIDE], tl.int32)
     return _load(tokens + stride, None, HEAD), _load(tokens + 2 * stride, None, HEAD)
 
@@ -239,11 +295,12 @@ def _store(vectors, pair, mask, HEAD: tl.constexpr):
 
 
 @triton.jit
-def _store_share(shares, of_key, of_value, HEAD: tl.constexpr):
+def _store_share(shares, grad_key, grad_value, HEAD: tl.constexpr):
     """Sum both over the tile, into this program's place."""
-    place, always = shares + (tl.program_id(0).to(tl.int64) * 2 + tl.arange(0, 1)) * HEAD[0], tl.arange(0, 1) == 0
-    _store(place, (tl.sum(of_key[0], 0)[None, :], tl.sum(of_key[1], 0)[None, :]), always, HEAD)
-    _store(place + HEAD[0], (tl.sum(of_value[0], 0)[None, :], tl.sum(of_value[1], 0)[None, :]), always, HEAD)
+    place = shares + (tl.program_id(0).to(tl.int64) * 2 + tl.arange(0, 1)) * HEAD[0]
+    always = tl.arange(0, 1) == 0
+    _store(place, (tl.sum(grad_key[0], 0)[None, :], tl.sum(grad_key[1], 0)[None, :]), always, HEAD)
+    _store(place + HEAD[0], (tl.sum(grad_value[0], 0)[None, :], tl.sum(grad_value[1], 0)[None, :]), always, HEAD)
 
 
 @triton.jit
@@ -281,7 +338,8 @@ def _products(left, right, HEAD: tl.constexpr):
 @triton.jit
 def _add_weighted(total, weights, pair, HEAD: tl.constexpr):
     """Return total + weights @ pair."""
-    weights, second = weights.to(pair[0].dtype), total[1]
+    weights = weights.to(pair[0].dtype)
+    second = total[1]
     if HEAD[0] > HEAD[1]:
         second = _dot(weights, pair[1], second)
     return _dot(weights, pair[0], total[0]), second

@@ -1,4 +1,7 @@
-"""The plain ViT, with windowed and global blocks. Tokens are (B, N, C): a grid, row by row."""
+"""The plain vision transformer (ViT), with windowed and global blocks.
+
+Tokens are (B, T, C): the class token if there is one, and then the grid of patches, row by row.
+"""
 
 import random
 from collections import OrderedDict
@@ -13,121 +16,173 @@ from torch import Tensor, nn
 from memdet.execution import DeviceProfile, Execution
 from memdet.models.inputs import PATCH, upload
 from memdet.models.vitdet.attention import windowed_attention
-from memdet.models.vitdet.layers import NORM_EPS
+from memdet.models.vitdet.layers import NORM_EPS, init_normal
 from memdet.models.vitdet.spec import ViTDetSpec
 
-# The images that drop path lets through a branch: their places in the batch, or None for all, which a trace for any
-# batch size can follow. A CUDA graph needs one shape, so it gets (B,) flags, and runs the branch for every image.
-Images = list[int] | Tensor | None
-Survivors = NDArray[np.bool_] | Tensor | None  # (depth, 2, B), on the host or on the device; None without drop path
+MLP_RATIO = 4
+INIT_STD = 0.02
+
+# Drop path (stochastic depth) skips a block's attention or MLP for some images. The keep mask is (depth, 2, B), and
+# says whether each of those two branches runs for each image. It is None if nothing is dropped.
+KeepMask = NDArray[np.bool_] | Tensor | None
+# The images that one branch runs for. It takes three forms:
+#   None       all of them, which the planner can trace for any batch size
+#   list[int]  their indices in the batch, so that the dropped images cost nothing
+#   Tensor     (B,) flags on the device, for a CUDA graph, which needs one shape and so computes every image
+KeptImages = list[int] | Tensor | None
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, window: int, grid: int) -> None:
+    """Multi-head attention with learned relative positions, in windows of side `window`, or global if that is 0."""
+
+    def __init__(self, width: int, heads: int, window: int, grid_side: int) -> None:
         super().__init__()
-        self.heads, self.window = heads, window
+        self.heads = heads
+        self.window = window
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
-        self.rel_pos_h = nn.Parameter(torch.zeros(2 * (window or grid) - 1, width // heads))
-        self.rel_pos_w = nn.Parameter(torch.zeros(2 * (window or grid) - 1, width // heads))
+        num_offsets = 2 * (window or grid_side) - 1
+        self.rel_pos_h = nn.Parameter(torch.zeros(num_offsets, width // heads))
+        self.rel_pos_w = nn.Parameter(torch.zeros(num_offsets, width // heads))
 
-    def forward(self, tokens: Tensor, grid: tuple[int, int], target: DeviceProfile) -> Tensor:
-        tables = self.rel_pos_h, self.rel_pos_w
-        return self.proj(
-            windowed_attention(self.qkv(tokens), grid, self.heads, tables, self.window, self.qkv.bias, target)
-        )
+    def forward(self, tokens: Tensor, grid: tuple[int, int], profile: DeviceProfile) -> Tensor:
+        rel_pos = (self.rel_pos_h, self.rel_pos_w)
+        # The projection, (B, T, 3C), gets no name, so that it is freed before `proj` runs.
+        attended = windowed_attention(self.qkv(tokens), grid, self.heads, rel_pos, self.window, self.qkv.bias, profile)
+        return self.proj(attended)
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: attention and then an MLP, each added to its input."""
+
     def __init__(self, spec: ViTDetSpec, index: int) -> None:
         super().__init__()
         width = spec.width
-        self.drop_path = spec.drop_path * index / max(spec.depth - 1, 1)
+        self.drop_path = spec.drop_path * index / max(spec.depth - 1, 1)  # rises from 0 in the first block
         self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
         self.attn = Attention(width, spec.heads, spec.window_of(index), spec.image_size // PATCH)
         self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
         self.mlp = nn.Sequential(
-            OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
+            OrderedDict(
+                fc1=nn.Linear(width, MLP_RATIO * width),
+                act=nn.GELU(),
+                fc2=nn.Linear(MLP_RATIO * width, width),
+            )
         )
 
     def forward(
-        self, tokens: Tensor, grid: tuple[int, int], attending: Images, mixing: Images, target: DeviceProfile
+        self,
+        tokens: Tensor,
+        grid: tuple[int, int],
+        kept_for_attention: KeptImages,
+        kept_for_mlp: KeptImages,
+        profile: DeviceProfile,
     ) -> Tensor:
-        """`attending` and `mixing` are the images that drop path lets through each branch."""
-        attend, mix = target.kernel(Block._attend), target.kernel(Block._mix)
-        tokens = self._add(tokens, attending, lambda kept: attend(self, kept, grid, target))
-        return self._add(tokens, mixing, lambda kept: mix(self, kept))
+        # These are the unbound methods, so that under torch.compile all blocks share one compiled function.
+        attention = profile.kernel(Block._attention_branch)
+        mlp = profile.kernel(Block._mlp_branch)
+        tokens = self._add_branch(tokens, kept_for_attention, lambda x: attention(self, x, grid, profile))
+        return self._add_branch(tokens, kept_for_mlp, lambda x: mlp(self, x))
 
-    def _attend(self, tokens: Tensor, grid: tuple[int, int], target: DeviceProfile) -> Tensor:
-        return self.attn(self.norm1(tokens), grid, target)
+    def _attention_branch(self, tokens: Tensor, grid: tuple[int, int], profile: DeviceProfile) -> Tensor:
+        return self.attn(self.norm1(tokens), grid, profile)
 
-    def _mix(self, tokens: Tensor) -> Tensor:
+    def _mlp_branch(self, tokens: Tensor) -> Tensor:
         return self.mlp(self.norm2(tokens))
 
-    def _add(self, tokens: Tensor, images: Images, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        gain = 1 / (1 - self.drop_path) if self.training else 1
-        if isinstance(images, Tensor):
-            return torch.add(tokens, branch(tokens) * images[:, None, None], alpha=gain)
-        if images is None or len(images) == len(tokens):
-            return torch.add(tokens, branch(tokens), alpha=gain)
-        if not images:
+    def _add_branch(self, tokens: Tensor, kept: KeptImages, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return `tokens + branch(tokens)` for the kept images, and `tokens` for the dropped ones."""
+        scale: float = 1
+        if self.training:
+            scale = 1 / (1 - self.drop_path)  # so that the expected sum is the same as in evaluation
+
+        if isinstance(kept, Tensor):
+            return torch.add(tokens, branch(tokens) * kept[:, None, None], alpha=scale)
+        if kept is None or len(kept) == len(tokens):
+            return torch.add(tokens, branch(tokens), alpha=scale)
+        if not kept:
             return tokens
-        index = upload(torch.tensor(images), tokens.device)
-        return tokens.index_add(0, index, branch(tokens.index_select(0, index)).to(tokens.dtype), alpha=gain)
+        indices = upload(torch.tensor(kept), tokens.device)
+        residual = branch(tokens.index_select(0, indices)).to(tokens.dtype)
+        return tokens.index_add(0, indices, residual, alpha=scale)
 
 
 class ViT(nn.Module):
+    """The transformer. It turns an image into one feature map, with a cell for each patch of 16 × 16 pixels."""
+
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
-        self.position_grid, self.class_token = spec.position_grid, spec.class_token
+        self.position_grid = spec.position_grid
+        self.class_token = spec.class_token
         self.tapped_blocks = spec.tapped_blocks
-        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, spec.width, PATCH, PATCH)))
-        # The first row is the class token. Models without one keep it for the checkpoints' shape.
-        self.pos_embed = nn.Parameter(torch.empty(1, 1 + spec.position_grid**2, spec.width).normal_(std=0.02))
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, spec.width, PATCH, stride=PATCH)))
+        # The first row is the class token. A model without one keeps the row, because the checkpoints have it.
+        self.pos_embed = nn.Parameter(torch.empty(1, 1 + spec.position_grid**2, spec.width).normal_(std=INIT_STD))
         self.blocks = nn.ModuleList(Block(spec, index) for index in range(spec.depth))
         for module in self.modules():
             if isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=0.02)
-                nn.init.zeros_(module.bias)
+                init_normal(module, std=INIT_STD)
 
-    def survivors(self, seeds: Sequence[int]) -> NDArray[np.bool_]:
-        """Draw drop path from each image's seed: (depth, 2, B), whether a block's branch runs for an image."""
-        rates = np.array([block.drop_path for block in self.blocks])
-        streams = [random.Random(seed) for seed in seeds]
-        draws = np.array([[[stream.random() for stream in streams] for _ in range(2)] for _ in rates])
-        return draws >= rates[:, None, None]
+    def draw_keep_mask(self, seeds: Sequence[int]) -> NDArray[np.bool_]:
+        """Draw drop path's keep mask, (depth, 2, B). Each image has its own seed, so its batch makes no difference."""
+        drop_rates = np.array([block.drop_path for block in self.blocks])
+        draws = np.empty((len(drop_rates), 2, len(seeds)))
+        for image, seed in enumerate(seeds):
+            rng = random.Random(seed)
+            for block in range(len(drop_rates)):
+                draws[block, :, image] = rng.random(), rng.random()
+        return draws >= drop_rates[:, None, None]
 
-    def forward(self, pixels: Tensor, execution: Execution, survivors: Survivors = None) -> Tensor:
-        """Map (B, 3, H, W) to (B, C, H / 16, W / 16)."""
-        grid = pixels.shape[2] // PATCH, pixels.shape[3] // PATCH
-        tokens = (self.patch_embed(pixels).permute(0, 2, 3, 1) + self._positions(*grid)).flatten(1, 2)
-        if self.class_token:
-            tokens = torch.cat([self.pos_embed[:, :1].expand(tokens.shape[0], -1, -1), tokens], 1)
-        tapped = None
+    def forward(self, pixels: Tensor, execution: Execution, keep_mask: KeepMask = None) -> Tensor:
+        """Map normalised images, (B, 3, H, W), to features, (B, C, H / 16, W / 16)."""
+        grid = (pixels.shape[2] // PATCH, pixels.shape[3] // PATCH)
+        tokens = self._embed(pixels, grid)  # (B, T, C)
+
+        tapped_sum = None
         for index, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            attending, mixing = _through(survivors, index, 0), _through(survivors, index, 1)
-            tokens = execution.run(f"block{index}", block, tokens, grid, attending, mixing, execution.target)
+            kept_for_attention = _kept_images(keep_mask, index, branch=0)
+            kept_for_mlp = _kept_images(keep_mask, index, branch=1)
+            tokens = execution.run(
+                f"block{index}", block, tokens, grid, kept_for_attention, kept_for_mlp, execution.target
+            )
             if index in self.tapped_blocks:
                 normalised = F.layer_norm(tokens, tokens.shape[-1:])
-                tapped = normalised if tapped is None else tapped + normalised
-        tokens = tokens if tapped is None else tapped
-        return tokens[:, int(self.class_token) :].unflatten(1, grid).contiguous().permute(0, 3, 1, 2)
+                tapped_sum = normalised if tapped_sum is None else tapped_sum + normalised
+        if tapped_sum is not None:
+            tokens = tapped_sum
 
-    def _positions(self, height: int, width: int) -> Tensor:
-        """Return the table resized bicubically to (H, W, C), one axis at a time.
+        patches = tokens[:, int(self.class_token) :].unflatten(1, grid)  # (B, H / 16, W / 16, C)
+        return patches.contiguous().permute(0, 3, 1, 2)
 
-        CUDA's own backward for that loops over the channels, adding atomically into the few cells of the table.
+    def _embed(self, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
+        """Return the first block's input, (B, T, C)."""
+        patches = self.patch_embed(pixels).permute(0, 2, 3, 1)  # (B, H / 16, W / 16, C)
+        tokens = (patches + self._resized_pos_embed(*grid)).flatten(1, 2)
+        if not self.class_token:
+            return tokens
+        class_token = self.pos_embed[:, :1].expand(tokens.shape[0], -1, -1)  # (B, 1, C)
+        return torch.cat([class_token, tokens], dim=1)
+
+    def _resized_pos_embed(self, height: int, width: int) -> Tensor:
+        """Return the patches' position embeddings, resized bicubically to (height, width, C).
+
+        Resizing is linear, so it is done here as a matrix product along each axis. The backward pass of
+        `F.interpolate` is slow on CUDA for this shape: it adds each channel atomically into the table's few cells.
         """
-        side, table = self.position_grid, self.pos_embed[0, 1:]
+        side = self.position_grid
+        table = self.pos_embed[0, 1:]  # (side², C)
         with torch.autocast(table.device.type, enabled=False):
-            cells = torch.eye(side, dtype=table.dtype, device=table.device)[None, None]
-            down, across = (F.interpolate(cells, (size, side), mode="bicubic")[0, 0] for size in (height, width))
-            return across.expand(height, -1, -1) @ (down @ table.view(side, -1)).unflatten(1, (side, -1))
+            identity = torch.eye(side, dtype=table.dtype, device=table.device)[None, None]
+            resize_rows = F.interpolate(identity, (height, side), mode="bicubic")[0, 0]  # (height, side)
+            resize_columns = F.interpolate(identity, (width, side), mode="bicubic")[0, 0]  # (width, side)
+            table = (resize_rows @ table.view(side, -1)).unflatten(1, (side, -1))  # (height, side, C)
+            return resize_columns.expand(height, -1, -1) @ table
 
 
-def _through(survivors: Survivors, block: int, branch: int) -> Images:
-    if survivors is None:
+def _kept_images(keep_mask: KeepMask, block: int, branch: int) -> KeptImages:
+    if keep_mask is None:
         return None
-    flags = survivors[block, branch]
-    return flags if isinstance(flags, Tensor) else np.flatnonzero(flags).tolist()
+    flags = keep_mask[block, branch]  # (B,)
+    if isinstance(flags, Tensor):
+        return flags
+    return np.flatnonzero(flags).tolist()

@@ -1,4 +1,8 @@
-"""A ViTDet trained with memdet, for detectron2's main branch."""
+"""A ViTDet trained with memdet, as a lazy config for detectron2's main branch.
+
+The model is built from detectron2's own classes. The few subclasses here add what memdet's small ViTDets have beyond
+the paper, and are used only if this model needs them.
+"""
 
 from collections import UserList
 from functools import partial
@@ -35,46 +39,57 @@ class SmallViT(ViT):
 
     def __init__(self, *, class_token: bool, tapped_blocks: list[int], **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.leading, self.tapped_blocks = int(class_token), list(tapped_blocks)
+        self.class_tokens = int(class_token)
+        self.tapped_blocks = list(tapped_blocks)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        patches = self.patch_embed(images)
+        patches = self.patch_embed(images)  # (B, H, W, C)
         grid = patches.shape[1:3]
         patches = patches + utils.get_abs_pos(self.pos_embed, True, grid)
-        tokens = torch.cat([self.pos_embed[:, : self.leading].expand(len(patches), -1, -1), patches.flatten(1, 2)], 1)
+        class_token = self.pos_embed[:, : self.class_tokens].expand(len(patches), -1, -1)  # (B, 1 or 0, C)
+        tokens = torch.cat([class_token, patches.flatten(1, 2)], dim=1)
+
         tapped = []
         for index, block in enumerate(self.blocks):
             tokens = tokens + block.drop_path(self.attend(block.attn, block.norm1(tokens), grid, block.window_size))
             tokens = tokens + block.drop_path(block.mlp(block.norm2(tokens)))
             if index in self.tapped_blocks:
                 tapped.append(F.layer_norm(tokens, tokens.shape[-1:]))
-        tokens = torch.stack(tapped).sum(0) if tapped else tokens
-        return {"last_feat": tokens[:, self.leading :].unflatten(1, grid).permute(0, 3, 1, 2)}
+        if tapped:
+            tokens = torch.stack(tapped).sum(dim=0)
+        return {"last_feat": tokens[:, self.class_tokens :].unflatten(1, grid).permute(0, 3, 1, 2)}
 
     def attend(self, attn: Any, tokens: Tensor, grid: torch.Size, window: int) -> Tensor:
-        def split_heads(part: Tensor) -> Tensor:
-            return attn.qkv(part).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
+        """Run a block's attention on (B, T, C) tokens, of which the first may be the class token."""
 
-        def mix(scores: Tensor, values: Tensor) -> Tensor:
-            return (scores.softmax(-1) @ values).unflatten(0, (-1, attn.num_heads)).transpose(1, 2).flatten(2)
+        def project(x: Tensor) -> Tensor:
+            """Return the queries, keys and values, (3, B * heads, T, D)."""
+            return attn.qkv(x).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
 
-        leading = self.leading
-        queries, keys, values = split_heads(tokens)
-        summary = mix(attn.scale * queries[:, :leading] @ keys.mT, values)
+        def weighted_sum(scores: Tensor, values: Tensor) -> Tensor:
+            """Return (B, queries, C)."""
+            return (scores.softmax(dim=-1) @ values).unflatten(0, (-1, attn.num_heads)).transpose(1, 2).flatten(2)
 
-        patches = tokens[:, leading:].unflatten(1, grid)
+        # The class token attends to the whole image.
+        first_patch = self.class_tokens
+        queries, keys, values = project(tokens)
+        class_output = weighted_sum(attn.scale * queries[:, :first_patch] @ keys.mT, values)
+
+        # A patch attends to its window, and to the class token, which has no relative position.
+        patches = tokens[:, first_patch:].unflatten(1, grid)
         if window:
             patches, padded_grid = utils.window_partition(patches, window)
         shape = patches.shape[1:3]
-        shared = tokens[:, :leading].repeat_interleave(len(patches) // len(tokens), 0)
-        queries, keys, values = split_heads(torch.cat([shared, patches.flatten(1, 2)], 1))
-        queries = queries[:, leading:]
-        to_shared, to_patches = (attn.scale * queries @ part.mT for part in (keys[:, :leading], keys[:, leading:]))
-        to_patches = utils.add_decomposed_rel_pos(to_patches, queries, attn.rel_pos_h, attn.rel_pos_w, shape, shape)
-        patches = mix(torch.cat([to_shared, to_patches], -1), values).unflatten(1, shape)
+        class_token = tokens[:, :first_patch].repeat_interleave(len(patches) // len(tokens), dim=0)
+        queries, keys, values = project(torch.cat([class_token, patches.flatten(1, 2)], dim=1))
+        queries = queries[:, first_patch:]
+        class_scores = attn.scale * queries @ keys[:, :first_patch].mT
+        scores = attn.scale * queries @ keys[:, first_patch:].mT
+        scores = utils.add_decomposed_rel_pos(scores, queries, attn.rel_pos_h, attn.rel_pos_w, shape, shape)
+        patches = weighted_sum(torch.cat([class_scores, scores], dim=-1), values).unflatten(1, shape)
         if window:
             patches = utils.window_unpartition(patches.contiguous(), window, padded_grid, grid)
-        return attn.proj(torch.cat([summary, patches.flatten(1, 2)], 1))
+        return attn.proj(torch.cat([class_output, patches.flatten(1, 2)], dim=1))
 
 
 class SmallPyramid(SimpleFeaturePyramid):
@@ -87,14 +102,17 @@ class SmallPyramid(SimpleFeaturePyramid):
 
     def __init__(self, *, out_channels: int, stem_channels: int, **arguments: Any) -> None:
         super().__init__(out_channels=out_channels, **arguments)
-        width, first = stem_channels, -(-stem_channels // 2)
+        width = stem_channels
+        half_width = (width + 1) // 2
 
         def layer(in_channels: int, stride: int) -> list[nn.Module]:
             return [nn.Conv2d(in_channels, width, stride + 2, stride, 1), get_norm("LN", width), nn.GELU()]
 
         self.stem = nn.ModuleDict()
         if stem_channels:
-            self.stem.to_4 = nn.Sequential(nn.Conv2d(3, first, 4, 2, 1), nn.GELU(), *layer(first, 2), *layer(width, 1))
+            self.stem.to_4 = nn.Sequential(
+                nn.Conv2d(3, half_width, 4, 2, 1), nn.GELU(), *layer(half_width, 2), *layer(width, 1)
+            )
             self.stem.to_8 = nn.Sequential(*layer(width, 2))
             self.stem.out_4 = Conv2d(width, out_channels, 1, bias=False, norm=get_norm("LN", out_channels))
             self.stem.out_8 = Conv2d(width, out_channels, 1, bias=False, norm=get_norm("LN", out_channels))
@@ -115,15 +133,16 @@ class TokenPooler(ROIPooler):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.of_tokens = ROIPooler(spec.class_pool, [1 / spec.patch_size], 0, "ROIAlignV2")
+        self.vit_pooler = ROIPooler(spec.class_pool, [1 / spec.patch_size], 0, "ROIAlignV2")
 
     def forward(self, maps: list[Tensor], boxes: list[Any]) -> Tensor:
-        parts = super().forward(maps[:-1], boxes), self.of_tokens(maps[-1:], boxes)
-        return torch.cat([part.flatten(1) for part in parts], 1)
+        features = super().forward(maps[:-1], boxes)
+        vit_features = self.vit_pooler(maps[-1:], boxes)
+        return torch.cat([features.flatten(1), vit_features.flatten(1)], dim=1)
 
 
 class TokenHead(roi_heads.FastRCNNConvFCHead):
-    """Hands the pooled tokens on to the predictor."""
+    """Runs the box head on the first part of each row, and hands the ViT's features on to the predictor."""
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         shape = spec.channels, spec.box_pool, spec.box_pool
@@ -132,17 +151,20 @@ class TokenHead(roi_heads.FastRCNNConvFCHead):
 
 
 class TokenPredictor(roi_heads.FastRCNNOutputLayers):
-    """The pooled tokens have a say in which class an object has, and none in whether there is one."""
+    """Lets the ViT's features change which class an object has, but not how likely it is that there is one."""
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.cls_token_score = nn.Linear(spec.width * spec.class_pool**2, self.num_classes, bias=False)
 
     def forward(self, features: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        logits, deltas = super().forward(features[0])
-        classes, background = logits[:, :-1], logits[:, -1:]
-        shares = (classes + self.cls_token_score(features[1])).log_softmax(1)
-        return torch.cat([shares + classes.logsumexp(1, keepdim=True), background], 1), deltas
+        box_features, vit_features = features
+        logits, deltas = super().forward(box_features)
+        class_logits = logits[:, :-1]
+        background_logit = logits[:, -1:]
+        class_log_probs = (class_logits + self.cls_token_score(vit_features)).log_softmax(dim=1)
+        object_logit = class_logits.logsumexp(dim=1, keepdim=True)
+        return torch.cat([class_log_probs + object_logit, background_logit], dim=1), deltas
 
 
 def backbone() -> Any:
@@ -207,6 +229,7 @@ def pooler(side: int) -> Any:
 
 
 def box_stage(index: int) -> tuple[Any, Any, Any]:
+    """Return the box head, the predictor and the matcher of one stage."""
     head = L(roi_heads.FastRCNNConvFCHead)(
         input_shape=L(ShapeSpec)(channels=spec.channels, height=spec.box_pool, width=spec.box_pool),
         conv_dims=[spec.channels] * spec.box_convs,
@@ -223,12 +246,13 @@ def box_stage(index: int) -> tuple[Any, Any, Any]:
         test_topk_per_image=spec.max_detections,
     )
     if spec.class_pool:
-        head._target_, predictor._target_ = TokenHead, TokenPredictor
+        head._target_ = TokenHead
+        predictor._target_ = TokenPredictor
     matcher = L(Matcher)(thresholds=[spec.stage_ious[index]], labels=[0, 1], allow_low_quality_matches=False)
     return head, predictor, matcher
 
 
-def region_heads() -> Any:
+def box_and_mask_heads() -> Any:
     heads = L(roi_heads.CascadeROIHeads if spec.cascade else roi_heads.StandardROIHeads)(
         num_classes=spec.num_classes,
         batch_size_per_image=spec.roi_samples,
@@ -259,7 +283,7 @@ def region_heads() -> Any:
 model = L(GeneralizedRCNN)(
     backbone=backbone(),
     proposal_generator=proposal_generator(),
-    roi_heads=region_heads(),
+    roi_heads=box_and_mask_heads(),
     pixel_mean=spec.pixel_mean,
     pixel_std=spec.pixel_std,
     input_format="RGB",
