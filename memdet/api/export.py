@@ -1,9 +1,6 @@
 """`memdet.export`: write beside the destination, check, and only then move into place."""
 
 import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +8,18 @@ from typing import Any
 
 from memdet.config.selection import PathOrName
 from memdet.data.images.reading import Pixels, read_image, read_pixels
+from memdet.data.datasets.catalog import Sources
 from memdet.errors import InputError
+from memdet.evaluation.labelled import choose_images
 from memdet.exporters import to_detectron2, to_onnx, to_transformers
+from memdet.exporters.int8 import Int8Data, quantise, require_small_enough
+from memdet.exporters.progress import stage
 from memdet.exporters.staging import staging
 from memdet.files import put_in_place
 from memdet.inference.detector import Detector
 from memdet.inference.onnx_model import OnnxModel, require_packages
 from memdet.manifest import Manifest
-from memdet.models.exporting import exporter_for
+from memdet.models.exporting import Exporter, exporter_for
 from memdet.runs.layout import EXAMPLE_FILE, FORMAT_VERSION
 
 LIBRARIES = {"transformers": to_transformers, "detectron2": to_detectron2}
@@ -43,89 +44,149 @@ def export(
     fixed_shape: bool = False,
     dynamic_batch: bool = False,
     fp16: bool = False,
+    int8: bool = False,
+    data: Sources | None = None,
     overwrite: bool = False,
 ) -> Exported:
-    """Do what `memdet export` does, and check the result on `image`. `output` defaults to model.onnx, or the format."""
-    if isinstance(run, Detector) and weights is not None:
-        raise InputError("This detector is loaded already. Give weights to its load.")
-    detector = run if isinstance(run, Detector) else Detector.load(run, weights=weights, device="cpu")
-    if isinstance(model := detector.model, OnnxModel):
-        raise InputError(f"{model.path} is an export already. Give the run's folder.")
-    exporter = exporter_for(model if model.device.type == "cpu" else deepcopy(model).cpu())
-    is_onnx = format == "onnx"
-    if not is_onnx and format != exporter.library:
-        formats = " or ".join(filter(None, ("onnx", exporter.library)))
-        raise InputError(f"A {model.family} model cannot be exported for {format}. Use --format {formats}.")
-    options = to_onnx.Options(fixed_shape, dynamic_batch, fp16)
-    if not is_onnx and (given := [name for name, value in vars(options).items() if value]):
-        raise InputError(f"--{given[0].replace('_', '-')} goes only with --format onnx.")
-    output = Path(output or ("." if is_onnx else format)).expanduser()
-    if is_onnx:
+    """Do what `memdet export` does, and check the result on `image`.
+
+    `output` defaults to model.onnx, or to a folder named after the format. `data` is for `int8`, if the run's own
+    dataset has moved.
+    """
+    detector = _open(run, weights)
+    exporter = _exporter_of(detector)
+    options = to_onnx.Options(fixed_shape, dynamic_batch, fp16, int8)
+    _check_options(exporter, format, options, data)
+
+    if format == "onnx":
         require_packages(*to_onnx.PACKAGES)
-        output = output / "model.onnx" if output.is_dir() else output
-    writer, destination = (to_onnx, output.parent) if is_onnx else (LIBRARIES[format], output)
-    manifest = Manifest(destination, "export", overwrite)
-    manifest.require_free(writer.files_of(output))
+        path = Path(output or ".").expanduser()
+        if path.is_dir():
+            path = path / "model.onnx"
+        manifest = Manifest(path.parent, "export", overwrite)
+        manifest.require_free(to_onnx.files_of(path))
+    else:
+        path = Path(output or format).expanduser()
+        manifest = Manifest(path, "export", overwrite)
+        manifest.require_free(LIBRARIES[format].files_of(path))
 
     logger.info("Exporting %s.", detector.describe())
-    rule = detector.pixel_rule
-    pixels = read_pixels(image, rule) if image else read_image(_example_image(detector))
-    if is_onnx and (tiling := detector.predictor.tiling):
-        # A graph of fixed shape takes the image's, and will be shown tiles. The example may have been shrunk.
-        pixels = _middle(pixels, tiling.size if image else min(pixels.shape[:2]))
-    with staging(destination) as staged, _quietly():
-        if is_onnx:
-            notes = to_onnx.write(exporter, staged / output.name, _metadata(detector), pixels, options)
+    pixels = _image_to_check_on(detector, image, format)
+    int8_data = _int8_data(detector, exporter, data) if int8 else None
+    with staging(manifest.folder) as staged:
+        if format == "onnx":
+            notes = to_onnx.write(exporter, staged / path.name, _metadata(detector), pixels, options)
         else:
-            notes = writer.write(exporter, staged, detector.classes, pixels)
-        destination.mkdir(parents=True, exist_ok=True)
-        files = [destination / file.name for file in sorted(staged.iterdir()) if file.is_file()]
-        for file in files:
-            manifest.record(file, staged / file.name)
-        for file in files:
-            put_in_place(staged / file.name, file)
+            with stage(f"Writing and checking the files for {format}"):
+                notes = LIBRARIES[format].write(exporter, staged, detector.classes, pixels)
+        if int8_data:
+            notes += quantise(staged / path.name, int8_data)
+        files = _move_into_place(staged, manifest)
+
+    rule = detector.pixel_rule
     if rule.bands or not isinstance(rule.levels, str):
         keys = ", ".join(f"{key}={value!r}" for key, value in rule.keys().items())
         notes.append(f"It takes 8-bit RGB. Convert your images as training did: memdet.read_image(path, {keys})")
     return Exported(files, notes)
 
 
-def _metadata(detector: Detector) -> dict[str, Any]:
-    """Return what `OnnxModel` needs to predict and score as the run does."""
-    arguments, run = detector.model.arguments, detector.run
-    dataset = run.setting("dataloader", "dataset") if run else {}
-    scoring = {
-        "arguments": {name: arguments[name] for name in ("score_threshold", "max_detections") if name in arguments},
-        "dataset": {key: value for key, value in dataset.items() if key not in PATH_KEYS},
-        "fingerprint": detector.fingerprint,
-    }
-    about = {"classes": detector.classes, "threshold": detector.threshold, "pixels": detector.pixel_rule.keys()}
-    tiling, sizes = detector.predictor.tiling, ("image_side", "longest_object")
-    tiles = {"size": tiling and tiling.size} | {name: run and getattr(run.description, name) for name in sizes}
-    return about | {"tiles": tiles, "scoring": scoring, "format_version": FORMAT_VERSION}
+def _open(run: PathOrName | Detector, weights: str | None) -> Detector:
+    if not isinstance(run, Detector):
+        return Detector.load(run, weights=weights, device="cpu")
+    if weights is not None:
+        raise InputError("This detector is loaded already. Give weights to its load.")
+    return run
+
+
+def _exporter_of(detector: Detector) -> Exporter:
+    model = detector.model
+    if isinstance(model, OnnxModel):
+        raise InputError(f"{model.path} is an export already. Give the run's folder.")
+    if model.device.type != "cpu":
+        model = deepcopy(model).cpu()  # the caller's detector stays on its card
+    return exporter_for(model)
+
+
+def _check_options(exporter: Exporter, format: str, options: to_onnx.Options, data: Sources | None) -> None:
+    if options.fp16 and options.int8:
+        raise InputError("Give either --fp16, which suits a card, or --int8, which suits a CPU.")
+    if data and not options.int8:
+        raise InputError("--data gives the images on which --int8 calibrates. Give both, or neither.")
+    if format == "onnx":
+        return
+    if format != exporter.library:
+        formats = " or ".join(filter(None, ("onnx", exporter.library)))
+        raise InputError(f"A {exporter.model.family} model cannot be exported for {format}. Use --format {formats}.")
+    for name, is_given in vars(options).items():
+        if is_given:
+            raise InputError(f"--{name.replace('_', '-')} goes only with --format onnx.")
+
+
+def _image_to_check_on(detector: Detector, image: PathOrName | None, format: str) -> Pixels:
+    if image:
+        pixels = read_pixels(image, detector.pixel_rule)
+    else:
+        pixels = read_image(_example_image(detector))
+    tiling = detector.predictor.tiling
+    if format != "onnx" or not tiling:
+        return pixels
+
+    # A graph of fixed shape takes this image's shape, and will be shown tiles.
+    side = tiling.size if image else min(pixels.shape[:2])  # the run's example may have been shrunk
+    top = max(pixels.shape[0] - side, 0) // 2
+    left = max(pixels.shape[1] - side, 0) // 2
+    return pixels[top : top + side, left : left + side]
 
 
 def _example_image(detector: Detector) -> Path:
-    if detector.run is not None and (kept := detector.run.folder / EXAMPLE_FILE).is_file():
-        return kept
+    if detector.run is not None:
+        kept = detector.run.folder / EXAMPLE_FILE
+        if kept.is_file():
+            return kept
     from matplotlib.cbook import get_sample_data
 
     return Path(get_sample_data("grace_hopper.jpg", asfileobj=False))  # a photograph of a person, as COCO has
 
 
-def _middle(pixels: Pixels, side: int) -> Pixels:
-    top, left = (max(length - side, 0) // 2 for length in pixels.shape[:2])
-    return pixels[top : top + side, left : left + side]
+def _int8_data(detector: Detector, exporter: Exporter, data: Sources | None) -> Int8Data:
+    """Find the images before the slow trace, so that a dataset that has moved is noticed at once."""
+    require_small_enough(exporter.model)
+    scoring = choose_images(detector, data)
+    if data or scoring.split == "train":  # other data need not have a training split
+        return Int8Data(calibration=scoring, scoring=scoring)
+    return Int8Data(calibration=choose_images(detector, split="train"), scoring=scoring)
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back the other libraries' remarks on their own internals. The check says whether the result is right."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
+def _metadata(detector: Detector) -> dict[str, Any]:
+    """Return what `OnnxModel` needs to predict and score as the run does."""
+    arguments = detector.model.arguments
+    tiling = detector.predictor.tiling
+    tiles = {"size": tiling.size if tiling else None, "image_side": None, "longest_object": None}
+    dataset = {}
+    if detector.run:
+        tiles["image_side"] = detector.run.description.image_side
+        tiles["longest_object"] = detector.run.description.longest_object
+        dataset = detector.run.setting("dataloader", "dataset")
+    return {
+        "classes": detector.classes,
+        "threshold": detector.threshold,
+        "pixels": detector.pixel_rule.keys(),
+        "tiles": tiles,
+        "scoring": {
+            "arguments": {name: arguments[name] for name in ("score_threshold", "max_detections") if name in arguments},
+            "dataset": {key: value for key, value in dataset.items() if key not in PATH_KEYS},
+            "fingerprint": detector.fingerprint,
+        },
+        "format_version": FORMAT_VERSION,
+    }
+
+
+def _move_into_place(staged: Path, manifest: Manifest) -> list[Path]:
+    """Move the finished files into the manifest's folder, and return their new paths."""
+    manifest.folder.mkdir(parents=True, exist_ok=True)
+    files = [manifest.folder / file.name for file in sorted(staged.iterdir()) if file.is_file()]
+    for file in files:  # all are listed before the first is moved, so that a full disk leaves no mix of old and new
+        manifest.record(file, staged / file.name)
+    for file in files:
+        put_in_place(staged / file.name, file)
+    return files

@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fixed-shape", action="store_true", help="onnx: take only that image's shape, for runtimes that need one")
     add("--dynamic-batch", action="store_true", help="onnx: take any number of images at once")
     add("--fp16", action="store_true", help="onnx: half the size, with matrix products in half precision")
+    add("--int8", action="store_true", help="onnx: use 8-bit integers, for speed on a CPU, and print what that costs")
+    add("--data", metavar="PATH", help="with --int8: the labelled images to calibrate on (default: the run's own)")
     add("--overwrite", action="store_true", help="also replace files that memdet did not write")
 
 

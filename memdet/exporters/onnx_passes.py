@@ -6,6 +6,8 @@ import numpy as np
 from onnxscript import ir
 
 PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}  # nearly all of the work and the weights
+FP32 = ir.DataType.FLOAT
+FP16 = ir.DataType.FLOAT16
 CUBIC_REACH = 2  # a cubic kernel is zero beyond so many cells
 
 
@@ -13,7 +15,9 @@ class _Nodes:
     """Adds nodes to a graph, in front of one that is there. Python's numbers become constants."""
 
     def __init__(self, graph: Any, before: Any, name: str) -> None:
-        self._graph, self._before, self._name = graph, before, name
+        self._graph = graph
+        self._before = before
+        self._name = name
         self._count = 0
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> Any:
@@ -26,7 +30,8 @@ class _Nodes:
     def _value(self, given: Any) -> Any:
         if isinstance(given, ir.Value):
             return given
-        return self("Constant", value=ir.tensor(np.array(given, np.float32 if isinstance(given, float) else np.int64)))
+        dtype = np.float32 if isinstance(given, float) else np.int64
+        return self("Constant", value=ir.tensor(np.array(given, dtype)))
 
 
 def pad_first(graph: Any, multiple: int) -> None:
@@ -34,11 +39,13 @@ def pad_first(graph: Any, multiple: int) -> None:
     padded, size = graph.inputs
     image = ir.Value(name="image", type=padded.type, shape=ir.Shape([padded.shape[0], 3, "height", "width"]))
     add = _Nodes(graph, graph[0], "padding")
-    if len(size.shape) == 2:
+    if len(size.shape) == 2:  # a batch
         size = add("ReduceMax", size, [0], keepdims=0)
-    wanted = add("Add", size, add("Mod", add("Neg", size), multiple))
+    to_next_multiple = add("Mod", add("Neg", size), multiple)
+    wanted = add("Add", size, to_next_multiple)
     growth = add("Sub", wanted, add("Shape", image, start=2))  # a negative one cuts
-    result = add("Pad", image, add("Concat", [0] * 6, growth, axis=0))
+    pads = add("Concat", [0] * 6, growth, axis=0)  # before each of the four axes, and then after each
+    result = add("Pad", image, pads)
     ir.convenience.replace_all_uses_with(padded, result)
     graph.inputs[0] = image
 
@@ -82,12 +89,16 @@ def _resize_by_matrices(graph: Any, node: Any) -> None:
     resized, _, _, sizes = node.inputs
     add = _Nodes(graph, node, f"{node.outputs[0].name}_cubic")
     for axis in (3, 2):
-        old, new = add("Gather", add("Shape", resized), axis), add("Gather", sizes, axis)
+        old = add("Gather", add("Shape", resized), axis)  # the axis's length before and after
+        new = add("Gather", sizes, axis)
         cells = add("Range", -CUBIC_REACH, add("Add", old, CUBIC_REACH), 1)
         inside = add("Min", add("Max", cells, 0), add("Sub", old, 1))  # beyond an edge, the edge's cell repeats
         extended = add("Gather", resized, inside, axis=axis)
         weights = _cubic_weights(add, cells, old, new)
-        resized = add("MatMul", weights, extended) if axis == 2 else add("MatMul", extended, add("Transpose", weights))
+        if axis == 2:
+            resized = add("MatMul", weights, extended)
+        else:
+            resized = add("MatMul", extended, add("Transpose", weights))
     ir.convenience.replace_all_uses_with(node.outputs[0], resized)
     graph.remove(node, safe=True)
 
@@ -119,22 +130,34 @@ def multiply_in_fp16(graph: Any) -> None:
 
     onnxruntime's converter rounds every value to fp16, even between two nodes that it is told to leave in fp32.
     """
-    single, half = ir.DataType.FLOAT, ir.DataType.FLOAT16
-
-    def cast(value: Any, dtype: Any, name: str) -> Any:
-        return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[ir.Value(name=name, type=ir.TensorType(dtype))])
-
     for weight in graph.initializers.values():
-        if weight.dtype == single and all(use.node.op_type in PRODUCTS for use in weight.uses()):
-            weight.const_value, weight.dtype = ir.tensor(weight.const_value.numpy().astype(np.float16)), half
-    for node in [node for node in graph if node.op_type in PRODUCTS]:
-        (output,) = node.outputs
-        for index, value in enumerate(node.inputs):
-            if value is not None and not (value.const_value is not None and value.dtype == half):
-                graph.insert_before(node, narrowed := cast(value, half, f"{output.name}_input_{index}"))
-                node.replace_input_with(index, narrowed.outputs[0])
-        users, widened = list(output.uses()), cast(output, single, f"{output.name}_fp32")
-        graph.insert_after(node, widened)
-        for user, index in users:
-            user.replace_input_with(index, widened.outputs[0])
-        output.dtype = half
+        if weight.dtype == FP32 and all(use.node.op_type in PRODUCTS for use in weight.uses()):
+            weight.const_value = ir.tensor(weight.const_value.numpy().astype(np.float16))
+            weight.dtype = FP16
+    for node in list(graph):
+        if node.op_type in PRODUCTS:
+            _run_in_fp16(graph, node)
+
+
+def _run_in_fp16(graph: Any, node: Any) -> None:
+    """Cast a node's inputs to fp16, and its output back to fp32."""
+    (output,) = node.outputs
+    for index, value in enumerate(node.inputs):
+        if value is None:  # an optional input, such as a bias
+            continue
+        is_fp16_weight = value.const_value is not None and value.dtype == FP16
+        if not is_fp16_weight:
+            narrowed = _cast(value, FP16, f"{output.name}_input_{index}")
+            graph.insert_before(node, narrowed)
+            node.replace_input_with(index, narrowed.outputs[0])
+
+    users = list(output.uses())  # before the cast becomes one
+    widened = _cast(output, FP32, f"{output.name}_fp32")
+    graph.insert_after(node, widened)
+    for user, index in users:
+        user.replace_input_with(index, widened.outputs[0])
+    output.dtype = FP16
+
+
+def _cast(value: Any, dtype: Any, name: str) -> Any:
+    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[ir.Value(name=name, type=ir.TensorType(dtype))])

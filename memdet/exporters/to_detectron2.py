@@ -32,7 +32,8 @@ def write(exporter: Exporter, folder: Path, classes: Sequence[str], image: NDArr
         torch.save({"model": tensors}, file)
 
     if reason := _why_unavailable():
-        if not is_built_in(kind := type(exporter.model)):
+        kind = type(exporter.model)
+        if not is_built_in(kind):
             raise InputError(
                 f"detectron2 would build a plain ViTDet and not your {name_of(kind)}, and the two cannot be compared "
                 f"here: {reason}. Use --format onnx."
@@ -57,6 +58,7 @@ def _require_whole(expected: dict[str, Tensor], checkpoint: Path) -> None:
 
 
 def _why_unavailable() -> str | None:
+    """Say why detectron2's ViTDet cannot be run here, if so."""
     try:
         import detectron2.modeling
     except ModuleNotFoundError as error:
@@ -83,7 +85,8 @@ def _detect_all(config_path: Path, image: NDArray[np.uint8]) -> Instances:
     _require_whole(model.state_dict(), Path(config.train.init_checkpoint))  # the checkpointer only logs what it skips
     DetectionCheckpointer(model).load(config.train.init_checkpoint)
 
-    instantiate(config.dataloader.test.mapper).augmentations(given := AugInput(image))
+    given = AugInput(image)
+    instantiate(config.dataloader.test.mapper).augmentations(given)  # which changes it in place
     resized = torch.from_numpy(given.image.transpose(2, 0, 1).copy())
     (found,) = model.inference([{"image": resized}], do_postprocess=False)
     masks = BoxMasks(found.pred_masks[:, 0]) if found.has("pred_masks") else None

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from memdet import __version__
 from memdet.errors import InputError
 from memdet.exporters.comparison import FP16_LOOSENESS, require_agreement
+from memdet.exporters.progress import stage
 from memdet.inference.onnx_model import PRODUCER, OnnxModel
 from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter, OnnxGraph
+from memdet.structures import ImageMasks, Instances
 from memdet.structures.masks import MASK_THRESHOLD
 
 OPSET = 18
@@ -28,8 +30,10 @@ OUTPUTS = {
     "boxes": "x0, y0, x1, y1 in the resized image's pixels",
     "scores": "best first; 0 in a row that holds no detection",
     "classes": "indices into the metadata's classes",
-    "masks": f"probabilities, each spanning its box; stretch over the box and keep what is at least {MASK_THRESHOLD}",
 }
+BOX_MASKS = f"probabilities, each spanning its box; stretch over the box and keep what is at least {MASK_THRESHOLD}"
+IMAGE_MASKS = "logits, each spanning the resized image; stretch over the image and keep what is above 0"
+CORNERS = "x and y of an oriented box's four corners, in order round it; `boxes` is then its upright hull"
 OTHER_SHAPES = (600, 600), (640, 360), (300, 640)  # to which the check's image is stretched, as height and width
 
 
@@ -38,6 +42,7 @@ class Options:
     fixed_shape: bool = False
     dynamic_batch: bool = False
     fp16: bool = False
+    int8: bool = False  # `int8.py` sees to this, once the file is written in fp32
 
 
 def files_of(path: Path) -> list[Path]:
@@ -49,32 +54,69 @@ def write(
 ) -> list[str]:
     """Write the graph with `about` in its metadata, check it on the image, and return notes for the user."""
     model = exporter.model
-    graph = exporter.onnx_graph(model.input_size(*image.shape[:2]), options.fixed_shape)
+    input_size = model.input_size(*image.shape[:2])
+    graph = exporter.onnx_graph(input_size, options.fixed_shape)
     if options.dynamic_batch and not graph.any_batch:
         raise InputError(f"A {model.family} model is exported for one image at a time. Leave out --dynamic-batch.")
-    outputs = dict(list(OUTPUTS.items())[: 4 if model.predicts_masks else 3])
-    rule = graph.preprocessing
-    _save(graph, path, {**about, "preprocessing": rule | PIXELS, "outputs": outputs, "family": model.family}, options)
-    written, looseness = OnnxModel(path), FP16_LOOSENESS if options.fp16 else 1
 
-    def check(*images: NDArray[np.uint8]) -> str:
-        size, agreements = images[0].shape[:2], []
-        rows = written.all_rows([resize_for_model(image, written.input_size(*size)) for image in images])
-        for image, found in zip(images, rows, strict=True):
+    with stage("Tracing the model, which can take some minutes"):
+        example = exporter.detect_all(resize_for_model(image, input_size))
+        metadata = {
+            **about,
+            **_describe_outputs(example),
+            "preprocessing": graph.preprocessing | PIXELS,
+            "family": model.family,
+        }
+        program = _trace(graph, list(metadata["outputs"]), options.dynamic_batch)
+        _finish(program.model, graph, metadata, options)
+        program.save(path)
+
+    with stage("Checking the file against the model"):
+        return _check(exporter, OnnxModel(path), graph, image, options)
+
+
+def _describe_outputs(example: Instances) -> dict[str, Any]:
+    """Return the metadata that names a graph's outputs, in their order, for a model that gives such detections."""
+    outputs = dict(OUTPUTS)
+    metadata: dict[str, Any] = {"outputs": outputs}
+    if isinstance(example.masks, ImageMasks):
+        outputs["masks"] = IMAGE_MASKS
+        metadata["masks_span"] = "image"
+    elif example.masks is not None:
+        outputs["masks"] = BOX_MASKS
+    if example.corners is not None:
+        outputs["corners"] = CORNERS
+    return metadata
+
+
+def _check(
+    exporter: Exporter, written: OnnxModel, graph: OnnxGraph, image: NDArray[np.uint8], options: Options
+) -> list[str]:
+    """Compare the file with the model, on the image and on whatever other batches and shapes the file takes."""
+    looseness = FP16_LOOSENESS if options.fp16 else 1
+
+    def compare(*photos: NDArray[np.uint8]) -> str:
+        size = photos[0].shape[:2]
+        rows = written.all_rows([resize_for_model(photo, written.input_size(*size)) for photo in photos])
+        agreements = []
+        for photo, found in zip(photos, rows, strict=True):
+            source = exporter.detect_all(resize_for_model(photo, exporter.model.input_size(*size)))
             exported = found[found.scores > 0]
-            source = exporter.detect_all(resize_for_model(image, model.input_size(*size)))
             agreements.append(require_agreement(source, exported, "onnxruntime", looseness=looseness))
         return agreements[0]
 
-    notes = [check(image)]
+    notes = [compare(image)]
     if options.dynamic_batch:
-        check(image[:, ::-1], image, image[::-1])
-        notes.append("It takes batches of any size, and also agrees on one of three images.")
-    if not graph.any_shape:
-        return [*notes, f"Its input is fixed at {rule['width']}x{rule['height']} (width x height)."]
-    for shape in OTHER_SHAPES:
-        check(resize_for_model(image, shape).permute(1, 2, 0).numpy())
-    return [*notes, "It takes images of any shape, and also agrees on a square, a tall and a wide one."]
+        compare(image[:, ::-1], image, image[::-1])
+        notes.append("It takes batches of any size, and also agrees on a batch of three images.")
+    if graph.any_shape:
+        for shape in OTHER_SHAPES:
+            compare(resize_for_model(image, shape).permute(1, 2, 0).numpy())
+        notes.append("It takes images of any shape, and also agrees on a square, a tall and a wide one.")
+    else:
+        rule = graph.preprocessing
+        notes.append(f"Its input is fixed at {rule['width']}x{rule['height']} (width x height).")
+    return notes
 
 
 class _OneImage(nn.Module):
@@ -85,46 +127,72 @@ class _OneImage(nn.Module):
         self.batched = batched
 
     def forward(self, image: Tensor, size: Tensor | None = None) -> tuple[Tensor, ...]:
-        return tuple(output[0] for output in self.batched(image, *([] if size is None else [size[None]])))
+        if size is None:
+            outputs = self.batched(image)
+        else:
+            outputs = self.batched(image, size[None])
+        return tuple(output[0] for output in outputs)
 
 
-def _save(graph: OnnxGraph, path: Path, metadata: Mapping[str, Any], options: Options) -> None:
-    from memdet.exporters import onnx_passes  # needs onnxscript
-
-    image, *sizes = graph.inputs.values()
-    batch = {0: "batch"} if options.dynamic_batch else {}
-    # onnxruntime takes axes of one name to have one length, and shares their memory.
-    sides = {2: "padded_height", 3: "padded_width"} if graph.pad_to_multiple else {2: "height", 3: "width"}
-    axes = batch | (sides if graph.any_shape else {})
-    if batch:  # of two, since a trace takes 1 for a constant
-        module, inputs = graph.module, [torch.cat([tensor, tensor]) for tensor in (image, *sizes)]
+def _trace(graph: OnnxGraph, output_names: list[str], dynamic_batch: bool) -> torch.onnx.ONNXProgram:
+    image, *sizes = graph.inputs.values()  # only a model that pads has a `size`
+    if dynamic_batch:
+        module = graph.module
+        inputs = [torch.cat([tensor, tensor]) for tensor in (image, *sizes)]  # a trace takes 1 for a constant
     else:
-        module, inputs = _OneImage(graph.module), [image, *(size[0] for size in sizes)]
+        module = _OneImage(graph.module)
+        inputs = [image, *(size[0] for size in sizes)]
+
     with torch.no_grad():
         program = torch.onnx.export(
             module.eval(),
             tuple(inputs),
             input_names=list(graph.inputs),
-            output_names=list(metadata["outputs"]),
-            dynamic_shapes=(axes, *[batch or None] * len(sizes)) if axes else None,
+            output_names=output_names,
+            dynamic_shapes=_dynamic_axes(graph, dynamic_batch),
             opset_version=OPSET,
             custom_translation_table=graph.translations,
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-    model = program.model
+    return program
+
+
+def _dynamic_axes(graph: OnnxGraph, dynamic_batch: bool) -> tuple[dict[int, str] | None, ...] | None:
+    """Name each input's axes whose length may vary, or return None if there are none."""
+    image_axes = {}
+    size_axes = None
+    if dynamic_batch:
+        image_axes[0] = "batch"
+        size_axes = {0: "batch"}
+    if graph.any_shape and graph.pad_to_multiple:
+        # Not named as the file's own input will be: onnxruntime takes axes of one name to have one length.
+        image_axes |= {2: "padded_height", 3: "padded_width"}
+    elif graph.any_shape:
+        image_axes |= {2: "height", 3: "width"}
+    if not image_axes:
+        return None
+    return image_axes, *[size_axes] * (len(graph.inputs) - 1)
+
+
+def _finish(model: Any, graph: OnnxGraph, metadata: Mapping[str, Any], options: Options) -> None:
+    """Make the changes to the traced ONNX `model` that a trace cannot express, and add the metadata."""
+    from memdet.exporters import onnx_passes  # needs onnxscript
+
     if graph.pad_to_multiple:
         onnx_passes.pad_first(model.graph, graph.pad_to_multiple)
-    for output in model.graph.outputs:  # else its name is a formula of some hundred letters
-        if output.shape is not None and not isinstance(output.shape[len(batch)], int):
+    row_axis = 1 if options.dynamic_batch else 0
+    for output in model.graph.outputs:  # else that axis is named by a formula of some hundred letters
+        if output.shape is not None and not isinstance(output.shape[row_axis], int):
             output.shape = output.shape.copy()
-            output.shape[len(batch)] = "detections"
+            output.shape[row_axis] = "detections"
     if options.fp16:
         onnx_passes.multiply_in_fp16(model.graph)
     onnx_passes.keep_to_tensorrt(model.graph)
+
     model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
-    model.producer_name, model.producer_version = PRODUCER, __version__
+    model.producer_name = PRODUCER
+    model.producer_version = __version__
     for node in model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    program.save(path)

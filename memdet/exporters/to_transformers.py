@@ -60,12 +60,14 @@ def _library_pixels(detector: Any, image: NDArray[np.uint8]) -> Tensor:
 
 
 def _require_same_resizing(exporter: Exporter, theirs: Tensor, image: NDArray[np.uint8]) -> None:
-    size, own_size = (theirs.shape[1], theirs.shape[2]), exporter.model.input_size(*image.shape[:2])
+    size = theirs.shape[1], theirs.shape[2]
+    own_size = exporter.model.input_size(*image.shape[:2])
     failed = "The export failed its check, and was not kept: transformers"
     # YOLOS's processor rounds each side down to whole patches, and memdet to the nearest.
     if np.abs(np.subtract(size, own_size)).max() > 2 * exporter.side_rounding:
-        sizes = (f"{width}x{height}" for height, width in (size, own_size))
-        raise MemdetError("{} resizes the image to {}, and memdet to {}.".format(failed, *sizes))
+        raise MemdetError(
+            f"{failed} resizes the image to {size[1]}x{size[0]}, and memdet to {own_size[1]}x{own_size[0]}."
+        )
     gap = int((theirs.int() - resize_for_model(image, size).int()).abs().max())
     if gap > PIXEL_TOLERANCE:
         raise MemdetError(f"{failed} resizes otherwise than training did, and pixels differ by up to {gap} of 255.")
