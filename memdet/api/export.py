@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from memdet.config.selection import PathOrName
-from memdet.data.images.reading import Pixels, read_image, read_pixels
 from memdet.data.datasets.catalog import Sources
-from memdet.errors import InputError
+from memdet.data.images.reading import Pixels, read_image, read_pixels
+from memdet.errors import DataError, InputError
 from memdet.evaluation.labelled import choose_images
 from memdet.exporters import to_detectron2, to_onnx, to_transformers
 from memdet.exporters.int8 import Int8Data, quantise, require_small_enough
@@ -152,9 +152,11 @@ def _int8_data(detector: Detector, exporter: Exporter, data: Sources | None) -> 
     """Find the images before the slow trace, so that a dataset that has moved is noticed at once."""
     require_small_enough(exporter.model)
     scoring = choose_images(detector, data)
-    if data or scoring.split == "train":  # other data need not have a training split
-        return Int8Data(calibration=scoring, scoring=scoring)
-    return Int8Data(calibration=choose_images(detector, split="train"), scoring=scoring)
+    try:
+        calibration = choose_images(detector, data, "train")
+    except DataError:  # other data need not have a training split
+        calibration = scoring
+    return Int8Data(calibration, scoring)
 
 
 def _metadata(detector: Detector) -> dict[str, Any]:

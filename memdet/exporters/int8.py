@@ -42,8 +42,8 @@ TASKS = {"bbox": "Box AP", "segm": "Mask AP", "obb": "Oriented box AP"}
 
 @dataclass(frozen=True)
 class Int8Data:
-    calibration: Labelled  # training images
-    scoring: Labelled  # validation images, which calibration has not seen
+    calibration: Labelled  # the training images, if there are any
+    scoring: Labelled  # the images that `eval` would score
 
 
 def require_small_enough(model: DetectionModel) -> None:
@@ -77,7 +77,9 @@ def quantise(path: Path, data: Int8Data) -> list[str]:
         f"On this CPU, {unit} takes {1000 * seconds[0]:.0f} ms in fp32 and {1000 * seconds[1]:.0f} ms in int8, "
         f"which is {seconds[0] / seconds[1]:.1f} times the speed."
     )
-    notes.append(f"The file has {format_size(int8_path.stat().st_size)}, in place of {format_size(path.stat().st_size)}.")
+    notes.append(
+        f"The file has {format_size(int8_path.stat().st_size)}, in place of {format_size(path.stat().st_size)}."
+    )
     del original, quantised  # Windows cannot replace a file that a session holds open
     os.replace(int8_path, path)
     return notes
