@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,43 +13,52 @@ from memdet.evaluation.labelled import Labelled
 from memdet.evaluation.scoring import score
 from memdet.inference.detector import Detector, explaining_memory
 from memdet.inference.predictor import ImageResult, record_sources
+from memdet.inference.thresholds import Thresholds
 from memdet.runs.summary import Summary
 from memdet.structures import Instances
+
+OnImage = Callable[[int, ImageResult], object]  # gets each image's index and result, also if it cannot be read
 
 logger = logging.getLogger(__name__)
 
 
-class Scored(NamedTuple):
-    summary: Summary  # with the scores, and the mistakes at the detector's threshold
-    records: Labelled  # those that could be predicted
+@dataclass(frozen=True)
+class Predicted:
+    """The images of a split that could be predicted, and the detections in each, whatever their score."""
+
+    labelled: Labelled
     predictions: list[Instances]
 
 
-def evaluate(
-    detector: Detector,
-    labelled: Labelled,
-    batch_size: int | None = None,
-    on_image: Callable[[int, ImageResult], object] = lambda *_: None,
-) -> Scored:
-    """Score the images that can be predicted. `on_image` gets the index and the outcome of each, also of the others."""
+def predict_labelled(detector: Detector, labelled: Labelled, batch_size: int | None, on_image: OnImage) -> Predicted:
+    """Predict a split's images, and leave out those that cannot be read."""
     predictions = {}
     with explaining_memory():
-        for index, outcome in enumerate(detector.predictor.run(record_sources(labelled.records), batch_size)):
-            if outcome.prediction is not None and outcome.error is None:
-                predictions[index] = outcome.prediction
-            detector.warn_if_huge(outcome)
-            on_image(index, outcome)
+        for index, result in enumerate(detector.predictor.run(record_sources(labelled.records), batch_size)):
+            if result.prediction is not None and result.error is None:
+                predictions[index] = result.prediction
+            detector.warn_if_huge(result)
+            on_image(index, result)
     if not predictions:
         raise DataError(f"None of the {labelled.split} images of {labelled.source} could be predicted.")
-    scored = replace(labelled, records=labelled.records.select(np.array(list(predictions))))
-    has_masks = (scored.records.has_mask & np.isin(scored.records.class_ids, list(scored.class_ids))).any()
-    most, masks = detector.model.arguments["max_detections"], detector.model.predicts_masks and bool(has_masks)
+    records = labelled.records.select(np.array(list(predictions)))
+    return Predicted(replace(labelled, records=records), list(predictions.values()))
+
+
+def score_predicted(detector: Detector, predicted: Predicted, thresholds: Thresholds) -> Summary:
+    """Return the scores, and the mistakes at `thresholds`."""
+    labelled, predictions = predicted.labelled, predicted.predictions
+    is_of_known_class = np.isin(labelled.records.class_ids, list(labelled.class_ids))
+    has_true_masks = bool((labelled.records.has_mask & is_of_known_class).any())
+    masks = detector.model.predicts_masks and has_true_masks
+    max_detections = detector.model.arguments["max_detections"]
     if detector.predictor.tiling:  # the model's cap is for each tile
-        most = max(most, *(len(found.scores) for found in predictions.values()))
-    predicted, step = list(predictions.values()), detector.summary.step if detector.summary else 0
-    evaluation = score(scored, detector.classes, predicted, max_detections=most, masks=masks)
-    summary = summarise(step, evaluation, scored, predicted, detector.threshold)
-    return Scored(replace(summary, on_training_images=labelled.on_training_images), scored, predicted)
+        max_detections = max(max_detections, *map(len, predictions))
+
+    evaluation = score(labelled, detector.classes, predictions, max_detections=max_detections, masks=masks)
+    step = detector.summary.step if detector.summary else 0
+    summary = summarise(step, evaluation, labelled, predictions, thresholds)
+    return replace(summary, on_training_images=labelled.on_training_images)
 
 
 def coco_ids(detector: Detector, labelled: Labelled) -> tuple[list[int | str], list[int | None]]:
@@ -57,12 +66,18 @@ def coco_ids(detector: Detector, labelled: Labelled) -> tuple[list[int | str], l
 
     A class that the file lacks has None.
     """
-    theirs = [ids for ids in labelled.records.source_ids if ids is not None]
-    pairs = {pair for ids in {id(ids.categories): ids for ids in theirs}.values() for pair in ids.categories.items()}
-    one_numbering = len(pairs) == len(dict(pairs)) == len({number for _, number in pairs})
-    if not (one_numbering and len({ids.image for ids in theirs}) == len(labelled)):
-        if theirs:
-            logger.warning("These images have no one COCO file, so the results use the ids in coco_images.json.")
-        return [record["image_id"] for record in labelled.records], list(range(len(detector.classes)))
-    numbers = dict(pairs)
-    return [ids.image for ids in theirs], [numbers.get(name) for name in detector.classes]
+    source_ids = [ids for ids in labelled.records.source_ids if ids is not None]
+    image_ids = [ids.image for ids in source_ids]
+    tables = {id(ids.categories): ids.categories for ids in source_ids}  # the images of one file share one table
+    pairs: set[tuple[str, Any]] = set()
+    for table in tables.values():
+        pairs.update(table.items())
+    category_ids = dict(pairs)
+
+    # Several files serve as one only if they agree on the classes' ids, and give no two images the same id.
+    has_one_numbering = len(pairs) == len(category_ids) == len(set(category_ids.values()))
+    if has_one_numbering and len(set(image_ids)) == len(labelled):
+        return image_ids, [category_ids.get(name) for name in detector.classes]
+    if source_ids:
+        logger.warning("These images have no one COCO file, so the results use the ids in coco_images.json.")
+    return [record["image_id"] for record in labelled.records], list(range(len(detector.classes)))

@@ -1,17 +1,20 @@
-"""Which labelled images a saved model is scored on: its own validation images, or others that it has not seen."""
+"""Finding the labelled images that a saved model is scored or audited on, and telling which of them it has learned."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from memdet.data.annotations.records import Dataset, Records
 from memdet.data.checks.scan import Survey, survey_images
 from memdet.data.datasets.catalog import Sources, load_dataset
-from memdet.data.datasets.class_map import with_new_names
+from memdet.data.datasets.class_map import listed, with_new_names
 from memdet.data.datasets.joining import only_split
+from memdet.data.images.thumbnails import Thumbnail
 from memdet.data.prepare import prepare_data, problem_notes, split_notes
-from memdet.data.splits.leaks import find_leaks, shared_videos
+from memdet.data.splits.leaks import Leaks, find_leaks, shared_videos
 from memdet.data.splits.splitting import split_images, without_seen_images
 from memdet.errors import ConfigError, DataError, InputError
 from memdet.evaluation.analysis import fingerprint
@@ -37,148 +40,219 @@ class Labelled(Sequence[Record]):
         return len(self.records)
 
     def __getitem__(self, index: Any) -> Any:
-        record, ids = self.records[index], self.class_ids
-        kept = [item for item in record["annotations"] if item["category_id"] in ids]
-        return record | {"annotations": [item | {"category_id": ids[item["category_id"]]} for item in kept]}
+        record = self.records[index]
+        annotations = []
+        for annotation in record["annotations"]:
+            if annotation["category_id"] in self.class_ids:
+                annotations.append(annotation | {"category_id": self.class_ids[annotation["category_id"]]})
+        return record | {"annotations": annotations}
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Data:
+    """A dataset as it relates to one run: it is either the run's own, split as in training, or other data."""
+
     source: str
     classes: list[str]
-    split: str
-    records: Records
-    on_training_images: bool
+    splits: dict[str, Records]
     notes: Sequence[str] = ()
+    learned_splits: frozenset[str] = frozenset()  # of the run's own data, those that hold only training images
+    survey: Survey | None = None  # of other data, to find the run's training images in it
+
+
+@dataclass(frozen=True)
+class _TrainingImages:
+    records: Records
+    thumbnails: Mapping[str, Thumbnail]
 
 
 def choose_images(
     detector: Detector, data: Sources | None = None, split: str | None = None, **changes: Any
 ) -> Labelled:
-    """Take the run's own data as training split it, or `data`: by default its val, else test, else all its images.
+    """Choose the images to score: a split of the run's own data, or of `data` without the images that the run learned.
 
-    `changes` are keys of `dataloader.dataset`, to read the labels otherwise than the run did.
+    The split is by default val, else test, else all images. `changes` are keys of `dataloader.dataset`, to read the
+    labels otherwise than the run did.
     """
-    keys = _stored_keys(detector)
-    own_source = keys.pop("source", None)
-    if data or changes.get("val_data"):
-        # The run's own val_data has nothing to do with other data.
-        keys["val_data"] = None
-        # Nor has its way of taking labels literally, which misreads some, and is kept only so that its classes stay.
-        if keys.get("literal_labels") and not _has_only_moved(detector, data, split, keys | changes):
-            keys["literal_labels"] = False
-        choice = _other_data(detector, data, split, keys | changes)
-    else:
-        choice = _own_data(detector, own_source, split, keys | changes)
+    opened = _open(detector, data, changes, narrow=lambda dataset: _with_one_split(dataset, split))
+    split = _chosen_split(opened.source, opened.splits, split)
+    records = opened.splits[split]
+    notes = list(opened.notes)
+    on_training_images = split in opened.learned_splits
 
-    known = {name: index for index, name in enumerate(detector.classes)}
-    class_ids = {index: known[name] for index, name in enumerate(choice.classes) if name in known}
+    if opened.survey is None:
+        if split == "val" and detector.fingerprint not in (None, fingerprint(records)):
+            notes.append(
+                "The validation images have changed since training, so the scores will differ from the logged."
+            )
+    else:
+        leaks = _find_training_images(split, records, opened.survey, _training_images(detector))
+        notes += problem_notes(leaks.problems)
+        if leaks.is_identical.any():
+            unseen = without_seen_images(records, leaks.is_identical)
+            if unseen is None:
+                on_training_images = True
+            else:
+                seen_count = len(records) - len(unseen)
+                notes.append(f"The run trained on {seen_count:,} of these images, which are left out of the scores.")
+                records = unseen
+
+    class_ids = _shared_classes(detector, opened, notes)
+    return Labelled(opened.source, split, records, class_ids, on_training_images)
+
+
+def all_images(detector: Detector, data: Sources | None = None, **changes: Any) -> list[Labelled]:
+    """Return every split of the run's own data, or of `data`.
+
+    A split of which the run has learned only some images comes in two parts: those images, and the others.
+    """
+    opened = _open(detector, data, changes, narrow=lambda dataset: dataset)
+    class_ids = _shared_classes(detector, opened, opened.notes)
+    training_images = _training_images(detector) if opened.survey else None
+    parts = []
+    for split, records in opened.splits.items():
+        if split != "train" and records is opened.splits.get("train"):
+            continue  # the run validated on its training images
+        if opened.survey is None:
+            is_learned = np.full(len(records), split in opened.learned_splits)
+        else:
+            is_learned = _find_training_images(split, records, opened.survey, training_images).is_identical
+        for learned in (True, False):
+            chosen = records.select(np.flatnonzero(is_learned == learned))
+            if chosen:
+                parts.append(Labelled(opened.source, split, chosen, class_ids, learned))
+    return parts
+
+
+def _shared_classes(detector: Detector, data: _Data, notes: Sequence[str]) -> dict[int, int]:
+    """Map the dataset's classes to the model's by name. Unless they share none, tell the user the `notes`."""
+    model_ids = {name: index for index, name in enumerate(detector.classes)}
+    class_ids = {index: model_ids[name] for index, name in enumerate(data.classes) if name in model_ids}
     if not class_ids:
         raise DataError(
-            f"{choice.source} has the classes {_some(choice.classes)}, and the model has none of them: "
-            f"{_some([*known])}."
+            f"{data.source} has the classes {listed(data.classes)}, and the model has none of them: "
+            f"{listed(detector.classes)}."
         )
-    for note in choice.notes:
+    for note in notes:
         logger.warning(note)
-    if unknown := [name for name in choice.classes if name not in known]:
-        logger.warning("The model does not know these classes, so they are not scored: %s.", _some(unknown))
-    return Labelled(choice.source, choice.split, choice.records, class_ids, choice.on_training_images)
+    unknown = [name for name in data.classes if name not in model_ids]
+    if unknown:
+        logger.warning("The model does not know these classes, so they are not scored: %s.", listed(unknown))
+    return class_ids
 
 
-def _own_data(detector: Detector, source: Sources | None, split: str | None, keys: dict[str, Any]) -> _Choice:
+def _open(
+    detector: Detector, data: Sources | None, changes: dict[str, Any], narrow: Callable[[Dataset], Dataset]
+) -> _Data:
+    """Read the run's own data, or other data. `narrow` leaves of other data the splits that need to be decoded."""
+    keys = _stored_keys(detector)
+    own_source = keys.pop("source", None)
+    if not data and not changes.get("val_data"):
+        return _own_data(own_source, keys | changes)
+
+    keys["val_data"] = None  # the run's own has nothing to do with other data
+    # Taking labels literally misreads some. A run keeps that only so that its own classes and splits stay as they were.
+    if keys.get("literal_labels") and not _has_only_moved(detector, data, keys | changes):
+        keys["literal_labels"] = False
+    dataset = _load_other_data(data, keys | changes)
+
+    # It may be the run's own data in a new place, of which training held out or skipped some images.
+    may_be_own = detector.fingerprint is not None and "train" in dataset.splits
+    survey = survey_images(dataset if may_be_own else narrow(dataset), strict=False, progress=True)
+    if may_be_own:
+        splitting = split_images(survey)
+        if _is_the_runs_own(detector, splitting.splits):
+            learned_splits = frozenset({"train", *splitting.on_training_images})
+            return _Data(dataset.source, dataset.classes, splitting.splits, split_notes(splitting), learned_splits)
+
+    splits = {name: records.with_objects(records.has_area) for name, records in survey.dataset.splits.items()}
+    doubts = [problem for problem in (*dataset.problems, *survey.problems) if "orientation" in problem.kind]
+    return _Data(dataset.source, dataset.classes, splits, list(problem_notes(doubts)), survey=survey)
+
+
+def _own_data(source: Sources | None, keys: dict[str, Any]) -> _Data:
     if not source:
         raise InputError("These weights do not name a dataset. Give one with --data.")
     try:
-        data = prepare_data(source, **keys, verify_images="lenient")
+        data = prepare_data(source, **keys, verify_images="lenient", progress=True)
     except DataError as error:
-        raise DataError(
-            f"{error}\nThis is the data that the run was trained on. If it has moved, give --data."
-        ) from error
-    split = _chosen_split(data.source, data.splits, split)
-    records, notes = data.splits[split], list(data.split_notes)
-    if split == "val" and detector.fingerprint not in (None, fingerprint(records)):
-        notes.append("The validation images have changed since training, so the scores will differ from the logged.")
-    return _Choice(data.source, data.classes, split, records, split in {"train", *data.on_training_images}, notes)
+        advice = "This is the data that the run was trained on. If it has moved, give --data."
+        raise DataError(f"{error}\n{advice}") from error
+    return _Data(data.source, data.classes, data.splits, data.split_notes, data.on_training_images | {"train"})
 
 
-def _survey(detector: Detector, data: Sources | None, split: str | None, keys: dict[str, Any]) -> Survey:
+def _load_other_data(data: Sources | None, keys: dict[str, Any]) -> Dataset:
+    """Read `data`, or without it the key `val_data`, and rename its classes as the run did."""
     reading = keys | {"classes": None}  # other data need not have every class that the run keeps or renames
     if data:
         dataset = _load_like_the_runs(data, reading)
     else:
         dataset = only_split(_load_like_the_runs(keys["val_data"], reading | {"val_data": None}), "val")
-    dataset = with_new_names(dataset, keys.get("classes"))
-    if detector.fingerprint is None or "train" not in dataset.splits:  # then no other split needs to be decoded
-        split = _chosen_split(dataset.source, dataset.splits, split)
-        dataset = replace(dataset, splits={split: dataset.splits[split]})
-    return survey_images(dataset, strict=False)
+    return with_new_names(dataset, keys.get("classes"))
 
 
 def _is_the_runs_own(detector: Detector, splits: Mapping[str, Records]) -> bool:
     return {"train", "val"} <= splits.keys() and detector.fingerprint == fingerprint(splits["val"])
 
 
-def _has_only_moved(detector: Detector, data: Sources | None, split: str | None, keys: dict[str, Any]) -> bool:
+def _has_only_moved(detector: Detector, data: Sources | None, keys: dict[str, Any]) -> bool:
+    """Say whether `data`, read with the run's keys, gives the run's validation images."""
     try:
-        return _is_the_runs_own(detector, split_images(_survey(detector, data, split, keys)).splits)
+        dataset = _load_other_data(data, keys)
     except DataError:
         return False
+    # Only under these two keys do the pixels have a say in which images validate.
+    if dataset.options.group_copies or dataset.options.skip_bad_images:
+        survey = survey_images(dataset, strict=False)
+    else:
+        survey = Survey(dataset, [])
+    return _is_the_runs_own(detector, split_images(survey).splits)
 
 
-def _other_data(detector: Detector, data: Sources | None, split: str | None, keys: dict[str, Any]) -> _Choice:
-    survey = _survey(detector, data, split, keys)
-    dataset = survey.dataset
-
-    # It may be the run's own data in a new place, of which training held out or skipped some images.
-    own = split_images(survey)
-    if _is_the_runs_own(detector, own.splits):
-        split = _chosen_split(dataset.source, own.splits, split)
-        on_training_images = split in {"train", *own.on_training_images}
-        return _Choice(dataset.source, dataset.classes, split, own.splits[split], on_training_images, split_notes(own))
-
-    split = _chosen_split(dataset.source, dataset.splits, split)
-    records = survey.dataset.splits[split]
-    records, on_training_images, notes = _unseen_part(detector, split, records.with_objects(records.has_area), survey)
-    doubts = [problem for problem in (*dataset.problems, *survey.problems) if "orientation" in problem.kind]
-    return _Choice(
-        dataset.source, dataset.classes, split, records, on_training_images, [*problem_notes(doubts), *notes]
-    )
-
-
-def _unseen_part(detector: Detector, split: str, records: Records, survey: Survey) -> tuple[Records, bool, list[str]]:
-    """Leave out the run's training images. Return the rest, whether there is nothing else to score, and notes."""
+def _training_images(detector: Detector) -> _TrainingImages | None:
+    """Return the images that the run learned from, or None if they are unknown or no longer there."""
     keys = _stored_keys(detector)
-    if not keys.get("source"):
-        return records, False, []
+    source = keys.pop("source", None)
+    if not source:
+        return None
     try:
-        own = survey_images(load_dataset(keys.pop("source"), **keys), strict=False)
+        survey = survey_images(load_dataset(source, **keys), strict=False, progress=True)
     except (DataError, ConfigError):
         logger.info("The run's training images are not at hand, so copies of them in this data would go unnoticed.")
-        return records, False, []
-    trained = split_images(own).splits.get("train")
-    if not trained:
-        return records, False, []
+        return None
+    records = split_images(survey).splits.get("train")
+    if not records:
+        return None
+    return _TrainingImages(records, survey.thumbnails)
+
+
+def _find_training_images(split: str, records: Records, survey: Survey, training: _TrainingImages | None) -> Leaks:
+    """Find the images of other data that the run has learned, or that are like those."""
+    if training is None:
+        return Leaks(np.zeros(len(records), np.bool_), [])
     seen_in = "the run's training images"
-    leaks = find_leaks(split, records, seen_in, trained, {**own.thumbnails, **survey.thumbnails})
-    notes = list(problem_notes([*leaks.problems, *shared_videos(split, records, seen_in, trained)]))
-    if not leaks.is_identical.any():
-        return records, False, notes
-    rest = without_seen_images(records, leaks.is_identical)
-    if rest is None:
-        return records, True, notes
-    notes.append(f"The run trained on {len(records) - len(rest):,} of these images, which are left out of the scores.")
-    return rest, False, notes
+    leaks = find_leaks(split, records, seen_in, training.records, {**training.thumbnails, **survey.thumbnails})
+    return replace(leaks, problems=[*leaks.problems, *shared_videos(split, records, seen_in, training.records)])
 
 
 def _stored_keys(detector: Detector) -> dict[str, Any]:
-    return dict(detector.description.setting("dataloader", "dataset")) if detector.description else {}
+    """Return the run's `dataloader.dataset`. Weights that come from no run have none."""
+    if detector.description is None:
+        return {}
+    return dict(detector.description.setting("dataloader", "dataset"))
+
+
+def _with_one_split(dataset: Dataset, wanted: str | None) -> Dataset:
+    split = _chosen_split(dataset.source, dataset.splits, wanted)
+    return replace(dataset, splits={split: dataset.splits[split]})
 
 
 def _chosen_split(source: str, splits: Mapping[str, Records], wanted: str | None) -> str:
-    split = wanted or next((name for name in SPLIT_PREFERENCE if splits.get(name)), SPLIT_PREFERENCE[0])
-    if not splits.get(split):
-        raise DataError(f"{source} has no '{split}' split. It has {', '.join(splits)}.")
-    return split
+    candidates = [wanted] if wanted else SPLIT_PREFERENCE
+    for split in candidates:
+        if splits.get(split):
+            return split
+    raise DataError(f"{source} has no '{candidates[0]}' split. It has {', '.join(splits)}.")
 
 
 def _load_like_the_runs(data: Sources, keys: dict[str, Any]) -> Dataset:
@@ -198,7 +272,3 @@ def _load_like_the_runs(data: Sources, keys: dict[str, Any]) -> Dataset:
         if failure is None or str(failure) == str(error):
             raise
         raise DataError(f"As {keys['format']}, like the run's data: {failure}\nIn any format: {error}") from error
-
-
-def _some(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

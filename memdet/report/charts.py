@@ -43,6 +43,8 @@ STYLE = {
 
 @dataclass(frozen=True)
 class Line:
+    """One curve of a chart. Its points map x to y."""
+
     label: str
     colour: str
     points: Mapping[float, float] | Mapping[int, float]
@@ -53,6 +55,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart. It is false if none of its lines has a point."""
+
     name: str  # of its PNG file
     title: str
     lines: Sequence[Line]
@@ -60,7 +64,7 @@ class Chart:
     y_label: str = ""
     y_top: float | None = None
     logarithmic: bool = False
-    mark_x: float | None = None
+    mark_x: float | None = None  # where a dotted vertical line stands
     note: str = ""
     steps_per_epoch: float | None = None  # with it, epochs stand below the chart and steps above
 
@@ -76,7 +80,8 @@ class Chart:
         """An SVG, as a data URI. The page adds the title and the legend, so that the browser draws class names."""
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
             figure = Figure(figsize=(5.4, 2.9))
-            self._draw(figure.add_axes((0.12, 0.16, 0.85, 0.68 if self.steps_per_epoch else 0.8)))
+            height = 0.68 if self.steps_per_epoch else 0.8  # a second axis takes room at the top
+            self._draw(figure.add_axes((0.12, 0.16, 0.85, height)))
             svg = io.BytesIO()
             figure.savefig(svg, format="svg", transparent=True, metadata={"Creator": None, "Date": None})
         return data_uri("image/svg+xml", svg.getvalue())
@@ -95,23 +100,23 @@ class Chart:
         return Image.open(png).convert("RGB")
 
     def _draw(self, axes: Axes) -> None:
-        unit = self.steps_per_epoch or 1
-        axes.set(xlabel="epoch" if self.steps_per_epoch else self.x_label, ylabel=self.y_label)
+        steps_per_unit = self.steps_per_epoch or 1
+        x_label = "epoch" if self.steps_per_epoch else self.x_label
+        axes.set(xlabel=x_label, ylabel=self.y_label)
         for line in self.legend:
-            _plot(axes, line, unit)
+            _plot(axes, line, steps_per_unit)
         if self.mark_x is not None:
-            axes.axvline(self.mark_x / unit, color=MUTED, linewidth=1, linestyle=":")
+            axes.axvline(self.mark_x / steps_per_unit, color=MUTED, linewidth=1, linestyle=":")
         _scale_y(axes, self.y_top, self.logarithmic)
-        axes.set_xlim(0, None if self.x_label == "step" else 1)
-        _number(axes.xaxis, whole=axes.get_xlim()[1] > 2)
+
+        if self.x_label == "step":
+            axes.set_xlim(left=0)
+        else:  # a recall or a threshold
+            axes.set_xlim(0, 1)
+        _, right = axes.get_xlim()
+        _set_ticks(axes.xaxis, whole_numbers=x_label == "step" or right > 2)
         if self.steps_per_epoch:
-            steps = axes.secondary_xaxis(
-                "top", functions=(lambda at: np.multiply(at, unit), lambda at: np.divide(at, unit))
-            )
-            steps.set_xlabel("step")
-            _number(steps.xaxis, whole=True)
-        elif self.x_label == "step":
-            _number(axes.xaxis, whole=True)
+            _add_step_axis(axes, self.steps_per_epoch)
 
 
 def data_uri(media_type: str, content: bytes) -> str:
@@ -119,15 +124,23 @@ def data_uri(media_type: str, content: bytes) -> str:
 
 
 def _plot(axes: Axes, line: Line, x_unit: float) -> None:
-    x, y = np.array(list(line.points)) / x_unit, np.array(list(line.points.values()), dtype=float)
-    if len(x) > MOST_POINTS:
+    x = np.array(list(line.points)) / x_unit
+    y = np.array(list(line.points.values()), dtype=float)
+    if len(x) > MOST_POINTS:  # each run of neighbours becomes one point
         starts = np.linspace(0, len(x), MOST_POINTS, endpoint=False).astype(int)
         counts = np.diff(starts, append=len(x))
         x = np.add.reduceat(x, starts) / counts
-        y = np.maximum.reduceat(y, starts) if line.peaks else np.add.reduceat(y, starts) / counts
-    marker = "o" if len(x) <= MOST_MARKED_POINTS and not line.dashed else ""
-    style = "--" if line.dashed else "-"
-    axes.plot(x, y, color=line.colour, linewidth=1.5, linestyle=style, marker=marker, markersize=3)
+        if line.peaks:
+            y = np.maximum.reduceat(y, starts)
+        else:
+            y = np.add.reduceat(y, starts) / counts
+
+    linestyle, marker = "-", ""
+    if line.dashed:
+        linestyle = "--"
+    elif len(x) <= MOST_MARKED_POINTS:
+        marker = "o"
+    axes.plot(x, y, color=line.colour, linewidth=1.5, linestyle=linestyle, marker=marker, markersize=3)
     if line.filled:
         axes.fill_between(x, y, color=line.colour, alpha=0.15, linewidth=0)
 
@@ -136,24 +149,37 @@ def _scale_y(axes: Axes, y_top: float | None, logarithmic: bool) -> None:
     if logarithmic:
         axes.set_yscale("log")
         low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+        ticks_in_a_decade = (1, 2, 5) if high < 1000 * low else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=ticks_in_a_decade))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axes.set_ylim(0, 1.02 * y_top if y_top else 1.08 * axes.dataLim.y1 or 1)
+        if y_top:
+            axes.set_ylim(0, 1.02 * y_top)
+        else:
+            axes.set_ylim(0, 1.08 * axes.dataLim.y1 or 1)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
     axes.yaxis.set_tick_params(which="both", length=0)
 
 
-def _number(axis: Axis, whole: bool) -> None:
-    axis.set_major_locator(MaxNLocator(6, integer=whole, steps=[1, 2, 5, 10]))
+def _add_step_axis(axes: Axes, steps_per_epoch: float) -> None:
+    """Show the steps along the top of a chart whose own axis has epochs."""
+    conversions = (lambda epochs: np.multiply(epochs, steps_per_epoch), lambda steps: np.divide(steps, steps_per_epoch))
+    step_axes = axes.secondary_xaxis("top", functions=conversions)
+    step_axes.set_xlabel("step")
+    _set_ticks(step_axes.xaxis, whole_numbers=True)
+
+
+def _set_ticks(axis: Axis, whole_numbers: bool) -> None:
+    axis.set_major_locator(MaxNLocator(6, integer=whole_numbers, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_tick_params(which="both", length=0)
 
 
 def _add_legend(axes: Axes, labels: Sequence[str]) -> None:
     # The labels are put in afterwards: matplotlib would leave out one that begins with an underscore.
-    handles, blanks = axes.lines[: len(labels)], [" "] * len(labels)
+    handles = axes.lines[: len(labels)]
+    blanks = [" "] * len(labels)
     legend = axes.legend(handles, blanks, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         font, drawable = font_for(label)

@@ -1,4 +1,4 @@
-"""The scalars of a run, by name and step. Iteration 0 is step 1."""
+"""The scalars of a run, by name and step. Iterations count from 0, as in metrics.json, and steps from 1."""
 
 import json
 import math
@@ -13,6 +13,8 @@ import numpy as np
 
 
 class History:
+    """Every number that a run has logged, such as its losses and scores."""
+
     def __init__(self) -> None:
         self._values: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self.step = 0
@@ -40,14 +42,19 @@ class History:
     def steps_per_epoch(self) -> float | None:
         """None for a run whose epochs are unknown, or were not logged."""
         step, epoch = max(self._values.get("epoch", {}).items(), default=(0, 0))
-        return step / epoch if epoch > 0 else None
+        if epoch <= 0:
+            return None
+        return step / epoch
 
     def series(self, name: str) -> dict[int, float]:
+        """Return one scalar's values by step, in order."""
         return dict(sorted(self._values.get(name, {}).items()))
 
     def last(self, name: str) -> float | None:
         points = self._values.get(name)
-        return points[max(points)] if points else None
+        if not points:
+            return None
+        return points[max(points)]
 
     def mean(self, name: str) -> float | None:
         """Return the mean over all steps, where each logged value stands for the steps since the one before."""
@@ -58,6 +65,7 @@ class History:
 
 
 def finite_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """Keep the values that can be drawn."""
     return {
         name: float(value)
         for name, value in values.items()

@@ -10,6 +10,7 @@ from typing import Any
 from memdet.evaluation.analysis import summarise
 from memdet.evaluation.scoring import Evaluation, Record
 from memdet.files import write_text
+from memdet.inference.thresholds import Thresholds
 from memdet.manifest import Manifest
 from memdet.report.history import History
 from memdet.report.page import render_page, write_curves
@@ -25,9 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Nothing here can end a run: a failure is logged once, and the next call tries again.
+    """Keeps a run's report, pictures and evaluation.json up to date.
 
-    Iterations count from 0, as in metrics.json; `resumed_at` is the first that is still to be run.
+    Nothing here can end a run: a failure is logged once, and the next call tries again.
+    Iterations count from 0, as in metrics.json, and `resumed_at` is the first that is still to be run.
     `on_training_images` are the splits in which only training images can be scored.
     """
 
@@ -38,7 +40,8 @@ class Reporter:
         resumed_at: int | None = None,
         on_training_images: Collection[str] = (),
     ) -> None:
-        self.folder, self.classes = Path(folder), list(classes)
+        self.folder = Path(folder)
+        self.classes = list(classes)
         self._history = History()
         self._on_training_images = on_training_images
         self._test_scores: Mapping[str, float | None] = {}
@@ -51,7 +54,9 @@ class Reporter:
             with self._surviving("read the earlier part of the run for the report"):
                 self._history.add_logged(self.folder / METRICS_FILE, resumed_at)
                 # The best weights outlive the checkpoint that the run resumes from; the final ones are made again.
-                self._summaries = {name: kept for name, kept in read_summaries(self.folder).items() if name == "best"}
+                stored = read_summaries(self.folder)
+                if "best" in stored:
+                    self._summaries["best"] = stored["best"]
 
     def log_scalars(self, iteration: int, values: Mapping[str, Any]) -> None:
         self._history.add(iteration, values)
@@ -75,18 +80,21 @@ class Reporter:
     ) -> None:
         """Record an evaluation. The report details the best one, since those are the weights that `predict` takes."""
         self._history.add(iteration, evaluation.scores)
-        names = [name for name, applies in (("best", is_best), ("final", is_final)) if applies]
-        if not names:
+        if not is_best and not is_final:
             return
         with self._surviving("keep the evaluation for the report"):
             summary = summarise(iteration + 1, evaluation, records, predictions)
             summary = replace(summary, on_training_images="val" in self._on_training_images)
-            self._summaries |= dict.fromkeys(names, summary)
+            if is_best:
+                self._summaries["best"] = summary
+            if is_final:
+                self._summaries["final"] = summary
             self._evaluation_section = None
             write_summaries(self.folder, self._summaries)
             if summary is self._detailed_summary:
                 with self._surviving("draw the predictions"):
-                    write_comparisons(self._picture_path, self.classes, summary, records, predictions)
+                    thresholds = Thresholds(summary.threshold)
+                    write_comparisons(self._picture_path, self.classes, summary, records, predictions, thresholds)
                 write_example(self.folder, records)
 
     def show_test(
@@ -96,11 +104,14 @@ class Reporter:
     ) -> None:
         """Record how the best weights do on the test split, at the threshold that validation chose."""
         self._test_scores = scores
-        if details and (best := self._detailed_summary):
-            with self._surviving("keep the test scores"):
-                summary = summarise(best.step, *details, best.threshold)
-                self._summaries["test"] = replace(summary, on_training_images="test" in self._on_training_images)
-                write_summaries(self.folder, self._summaries)
+        best = self._detailed_summary
+        if details is None or best is None:
+            return
+        evaluation, records, predictions = details
+        with self._surviving("keep the test scores"):
+            summary = summarise(best.step, evaluation, records, predictions, Thresholds(best.threshold))
+            self._summaries["test"] = replace(summary, on_training_images="test" in self._on_training_images)
+            write_summaries(self.folder, self._summaries)
 
     def write(self) -> None:
         with self._surviving(f"write {REPORT_FILE}"):
@@ -111,9 +122,9 @@ class Reporter:
                 self.classes,
                 self._history,
                 self._evaluation_section,
-                not self._closed,
-                self._test_scores,
-                self._on_training_images,
+                running=not self._closed,
+                test_scores=self._test_scores,
+                on_training_images=self._on_training_images,
             )
             write_text(self.folder / REPORT_FILE, page)
         if self._closed:
@@ -134,6 +145,7 @@ class Reporter:
 
     @contextmanager
     def _surviving(self, task: str) -> Iterator[None]:
+        """Turn any failure of a task into a warning, the first time that the task fails."""
         try:
             yield
         except Exception as error:

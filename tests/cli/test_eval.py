@@ -234,7 +234,7 @@ def test_the_output_has_a_report_of_any_split_with_precision_recall_and_confusio
 
 def test_an_output_in_the_runs_folder_leaves_the_runs_own_report(trained, tmp_path, capsys):
     run = shutil.copytree(trained / "run", tmp_path / "run")
-    before = {path: path.read_bytes() for path in run.rglob("*.*")}
+    before = {path: path.read_bytes() for path in run.rglob("[!.]*.*")}  # the manifest grows
     assert "report-2.html" in evaluate(capsys, run, "--split", "train", "--output", run)[1]
     assert run / "report_curves" / "threshold.png" in before
     assert all(path.read_bytes() == content for path, content in before.items())

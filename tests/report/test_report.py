@@ -84,7 +84,7 @@ def test_the_report_holds_every_part_and_refers_to_nothing_outside_itself(tmp_pa
     assert pictures.count("Augmented training sample") == 8
     assert "75% model, 25% data. Raise dataloader.train.num_workers" in page.text
     assert ["allocated", "4.00 GiB", "3.00 GiB", "75%"] in page.rows
-    assert re.search(r"Worst validation images.* hard\.png 1 missed, 1 false Typical", page.text)
+    assert re.search(r"Worst validation images.* hard\.png 1 of another class Typical", page.text)
     # At the best threshold: both cats are found, one dog is found, and one is taken for a cat.
     assert ["<script>cat", "2", "0", "0", "0"] in page.rows
     assert ["$狗$", "1", "1", "0", "0"] in page.rows
@@ -142,7 +142,7 @@ def test_a_resumed_run_keeps_its_past_and_forgets_the_steps_that_were_lost(tmp_p
     second.close()
 
     assert "A step takes 2 s" in Page(tmp_path).text
-    assert "hard.png 1 missed" in Page(tmp_path).text
+    assert "hard.png 1 of another class" in Page(tmp_path).text
 
 
 def test_a_failure_is_told_once_and_does_not_end_the_run(tmp_path, records, flawed, caplog):
@@ -238,3 +238,11 @@ def test_every_missed_object_is_named_even_in_a_crowded_picture(tmp_path, monkey
     evaluate(Reporter(tmp_path, CLASSES), 0, [crowded], [prediction((1, boxes[0], 0.9))])
     assert captions.count("missed $狗$") == 2 * 23  # as the worst image, and as a typical one
     assert "Truth: 23 missed" in captions
+
+
+def test_an_object_of_another_class_is_drawn_as_one_mistake(tmp_path, records, flawed, monkeypatch):
+    captions = []
+    monkeypatch.setattr(pictures, "caption", lambda text, *look: captions.append(text) or caption(text, *look))
+    evaluate(Reporter(tmp_path, CLASSES), 0, records, flawed)
+    assert {"$狗$, taken for <script>cat", "<script>cat 0.75", "Prediction: 0 false, 1 of another class"} <= {*captions}
+    assert not [text for text in captions if text.startswith(("missed", "false"))]

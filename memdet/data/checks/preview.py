@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,8 +20,12 @@ from memdet.errors import InputError, MemdetError
 from memdet.files import NO_ROOM, cache_folder
 from memdet.manifest import Manifest
 
-TILE_PIXELS, GAP_PIXELS, TITLE_PIXELS = 480, 8, 20
-COLUMNS, TILES = 4, 12
+TILE_PIXELS = 480
+GAP_PIXELS = 8
+TITLE_PIXELS = 20
+TEXT_SIZE = 13
+COLUMNS = 4
+TILES = 12
 BACKGROUND = (32, 33, 36)
 FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 
@@ -31,10 +36,16 @@ def sheet_path(sources: Sequence[str], output: Path | None, overwrite: bool = Fa
         name = hashlib.sha256(os.fsencode(" + ".join(sources))).hexdigest()[:12]
         return cache_folder() / "checks" / f"{name}.jpg"
     path = output if output.suffix.lower() in FORMATS else output / "samples.jpg"
-    if any(os.path.isabs(each) and path.resolve().is_relative_to(Path(each).resolve()) for each in sources):
-        raise InputError(f"--output {output} lies inside the dataset, which memdet never writes to.")
+    refuse_output_in_dataset(output, sources)
     Manifest(path.parent, "check", overwrite).require_free([path])
     return path
+
+
+def refuse_output_in_dataset(output: Path, sources: Sequence[str]) -> None:
+    """Raise an InputError if `output` lies in one of these datasets. A source that is no absolute path is a name."""
+    for source in sources:
+        if os.path.isabs(source) and output.resolve().is_relative_to(Path(source).resolve()):
+            raise InputError(f"--output {output} lies inside the dataset, which memdet never writes to.")
 
 
 def write_sheet(survey: Survey, problems: Sequence[Problem], path: Path) -> bool:
@@ -44,17 +55,8 @@ def write_sheet(survey: Survey, problems: Sequence[Problem], path: Path) -> bool
     if not chosen:
         return False
     tiles = [_tile(record, dataset.classes) for _, record in chosen]
-    step_x, step_y = TILE_PIXELS + GAP_PIXELS, max(tile.height for tile in tiles) + TITLE_PIXELS + GAP_PIXELS
-    size = min(len(tiles), COLUMNS) * step_x + GAP_PIXELS, math.ceil(len(tiles) / COLUMNS) * step_y + GAP_PIXELS
-    notes = [caption(line, BACKGROUND, 13) for line in textwrap.wrap(survey.note or "", LONGEST_CAPTION)]
-    sheet = Image.new("RGB", (size[0], size[1] + len(notes) * TITLE_PIXELS), BACKGROUND)
-    for number, note in enumerate(notes):
-        sheet.paste(note, (GAP_PIXELS, size[1] + number * TITLE_PIXELS))
-    for number, ((split, record), tile) in enumerate(zip(chosen, tiles, strict=True)):
-        left, top = GAP_PIXELS + number % COLUMNS * step_x, GAP_PIXELS + number // COLUMNS * step_y + TITLE_PIXELS
-        title = caption(f"{split}: {os.path.basename(record['file_name'])}", BACKGROUND, 13)
-        sheet.paste(title, (left, top - TITLE_PIXELS))
-        sheet.paste(tile, (left, top))
+    titles = [f"{split}: {os.path.basename(record['file_name'])}" for split, record in chosen]
+    sheet = _arrange(tiles, titles, survey.note or "")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         Manifest(path.parent, "check").write_image(path, sheet, FORMATS[path.suffix.lower()], quality=90, subsampling=0)
@@ -64,29 +66,55 @@ def write_sheet(survey: Survey, problems: Sequence[Problem], path: Path) -> bool
     return True
 
 
+def _arrange(tiles: list[Image.Image], titles: list[str], note: str) -> Image.Image:
+    """Lay the tiles out in rows, each under its title, with the note below them all."""
+    cell_width = TILE_PIXELS + GAP_PIXELS
+    cell_height = max(tile.height for tile in tiles) + TITLE_PIXELS + GAP_PIXELS
+    grid_width = min(len(tiles), COLUMNS) * cell_width + GAP_PIXELS
+    grid_height = math.ceil(len(tiles) / COLUMNS) * cell_height + GAP_PIXELS
+    note_lines = textwrap.wrap(note, LONGEST_CAPTION)
+
+    sheet = Image.new("RGB", (grid_width, grid_height + len(note_lines) * TITLE_PIXELS), BACKGROUND)
+    for number, (tile, title) in enumerate(zip(tiles, titles, strict=True)):
+        row, column = divmod(number, COLUMNS)
+        left = GAP_PIXELS + column * cell_width
+        top = GAP_PIXELS + row * cell_height
+        sheet.paste(caption(title, BACKGROUND, TEXT_SIZE), (left, top))
+        sheet.paste(tile, (left, top + TITLE_PIXELS))
+    for number, line in enumerate(note_lines):
+        sheet.paste(caption(line, BACKGROUND, TEXT_SIZE), (GAP_PIXELS, grid_height + number * TITLE_PIXELS))
+    return sheet
+
+
 def _choose(dataset: Dataset, problems: Sequence[Problem]) -> list[tuple[str, Record]]:
-    """Take images from each split in turn, first some whose labels may lie the wrong way."""
+    """Take one image from each split in turn until the sheet is full. Return them split by split."""
     bad_files = {problem.file for problem in problems if problem.kind in (*IMAGE_ERRORS, "bands")}
-    turned = {problem.file for problem in problems if "orientation" in problem.kind}
-    ranked = []
+    turned_files = {problem.file for problem in problems if "orientation" in problem.kind}
+    candidates = {}
     for split, records in dataset.splits.items():
         records = records.without_files(bad_files)
-        ranked += [(rank, split, records[index]) for rank, index in enumerate(_telling_images(records, turned))]
-    shown = sorted(ranked, key=lambda entry: entry[0])[:TILES]
-    return [(split, record) for name in dataset.splits for _, split, record in shown if split == name]
+        candidates[split] = [records[index] for index in _most_useful_images(records, turned_files)]
+
+    counts: Counter[str] = Counter()
+    for rank in range(TILES):
+        for split, images in candidates.items():
+            if rank < len(images) and counts.total() < TILES:
+                counts[split] += 1
+    return [(split, record) for split, images in candidates.items() for record in images[: counts[split]]]
 
 
-def _telling_images(records: Records, turned: set[str]) -> list[int]:
-    """Return a few of `turned`, the densest image, one of each class from the rarest on, and then an even spread."""
+def _most_useful_images(records: Records, turned_files: set[str]) -> list[int]:
+    """Return the images that show most about a split, the most useful first."""
     if not records:
         return []
-    _, firsts, counts = np.unique(records.class_ids, return_index=True, return_counts=True)
-    by_class = records.owners[firsts[np.argsort(counts, kind="stable")]]
-    spread = np.linspace(0, len(records) - 1, TILES).round().astype(np.int64)
-    doubtful = [index for index, path in enumerate(records.file_names) if path in turned][:COLUMNS]
-    return list(dict.fromkeys([*doubtful, int(records.object_counts.argmax()), *by_class.tolist(), *spread.tolist()]))[
-        :TILES
-    ]
+    maybe_turned = [index for index, path in enumerate(records.file_names) if path in turned_files][:COLUMNS]
+    densest = int(records.object_counts.argmax())
+    _, first_objects, class_counts = np.unique(records.class_ids, return_index=True, return_counts=True)
+    rarest_first = np.argsort(class_counts, kind="stable")
+    one_of_each_class = records.owners[first_objects[rarest_first]].tolist()
+    even_spread = np.linspace(0, len(records) - 1, TILES).round().astype(np.int64).tolist()
+    in_order = dict.fromkeys([*maybe_turned, densest, *one_of_each_class, *even_spread])
+    return list(in_order)[:TILES]
 
 
 def _tile(record: Record, classes: list[str]) -> Image.Image:
