@@ -10,7 +10,7 @@ from pathlib import Path
 from memdet.config.presets import PRESETS, closest_preset
 from memdet.config.received import require_data
 from memdet.errors import MemdetError, WeightsError
-from memdet.models import FAMILIES, architecture_module, model_class
+from memdet.models import FAMILIES, architecture_modules, model_class
 from memdet.models.pretrained.architecture import REFUSED, Architecture, config_from_shapes
 from memdet.models.pretrained.sources import KEYWORDS, Pretrained, read_description
 from memdet.models.vitdet.architecture import LIGHT_PRESET  # noqa: F401
@@ -53,7 +53,7 @@ def architecture_of_run(run: RunDescription, file: str) -> Architecture | None:
     preset = closest_preset(run.family, run.arguments)
     if not preset:
         return None
-    names = architecture_module(run.family).RUN_INPUT_ARGUMENTS
+    names = architecture_modules()[run.family].RUN_INPUT_ARGUMENTS
     inputs = {name: run.arguments[name] for name in names if name in run.arguments}
     return Architecture(preset, run.arguments, input_arguments=inputs)
 
@@ -75,8 +75,8 @@ def _ask_the_families(described: Pretrained, source: str) -> Architecture:
     kind = config.get("model_type", "")
     if kind in REFUSED:
         raise WeightsError(f"{source} is {REFUSED[kind]}. Take --preset rfdetr_medium or detr_r50 instead.")
-    for family in FAMILIES:
-        found: Architecture | None = architecture_module(family).describe(config, described.preprocessing, source)
+    for family, module in architecture_modules().items():
+        found: Architecture | None = module.describe(config, described.preprocessing, source)
         if found:
             return replace(found, preset=found.preset or closest_preset(family, found.resembles))
     return Architecture(is_backbone=True)  # which says nothing of the model around it

@@ -1,6 +1,7 @@
 """Helpers that turn images and labels on the host into batches on the model's device."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from memdet.pinning import pinned
+from memdet.structures import Sample
 
 Result = TypeVar("Result")
 
@@ -33,6 +35,18 @@ def normalised_batch(
         _, height, width = image.shape
         slot[:, :height, :width].copy_(upload(image, like.device))
     return batch.sub_(mean[:, None, None]).div_(std[:, None, None])
+
+
+def padded_sample(sample: Sample, size: tuple[int, int]) -> Sample:
+    """Extend a sample's image below and to the right, to this height and width, with ImageNet's mean colour."""
+    height, width = sample.size
+    if (height, width) == size:
+        return sample
+    # In NumPy, so that the planner's trace knows the image for the host's.
+    image = np.empty((3, *size), np.uint8)
+    image[:] = np.round(PIXEL_MEAN)[:, None, None]
+    image[:, :height, :width] = sample.image.numpy()
+    return replace(sample, image=torch.from_numpy(image))
 
 
 def box_limits(images: Sequence[Tensor]) -> NDArray[np.int64]:

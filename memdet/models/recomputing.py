@@ -1,12 +1,12 @@
-"""Recomputing, in backward, the submodules of a network that was written without `Execution.run` in mind.
+"""Training passes through code that is not memdet's, and recomputing its submodules in backward.
 
 Such a submodule may draw from torch's global generator, as dropout does, and may hold BatchNorm. Its second call must
 draw the same numbers as its first, and must not update the running statistics again.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,66 @@ from torch import Tensor, nn
 
 from memdet.execution import Execution
 
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
 
 @dataclass
 class CurrentPass:
     """Holds the `Execution` of the pass that is under way, for replaced methods whose callers know nothing of it."""
 
     execution: Execution = field(default_factory=Execution)
+    routed: set[str] = field(default_factory=set)  # the parts that `outside_pass` has dealt with
+
+
+@dataclass(frozen=True)
+class RepeatingExecution(Execution):
+    """An `Execution` whose parts may draw random numbers and hold BatchNorm."""
+
+    model: Any = None
+
+    def run(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        if part in self.recompute and torch.is_grad_enabled():
+            function = _Repeatable(self.model, function)
+        return super().run(part, function, *arguments)
+
+
+@contextmanager
+def outside_pass(model: Any, current: CurrentPass, execution: Execution, seed: int) -> Iterator[Execution]:
+    """Surround a forward pass in training, and yield the `Execution` to give to the model.
+
+    The global generators are seeded, so that a step that is redone or resumed draws what it drew before.
+    """
+    parts = set(model.recomputable()) - current.routed
+    if parts:
+        for name, module in model.named_modules():
+            if name in parts:
+                make_recomputable(module, name, current)
+        current.routed |= parts
+
+    torch.manual_seed(seed)
+    values = {each.name: getattr(execution, each.name) for each in fields(Execution)}
+    current.execution = execution
+    try:
+        # The worst case is made of blank images, from which BatchNorm must learn nothing.
+        with statistics_untouched(model) if execution.worst_case else nullcontext():
+            yield RepeatingExecution(**values, model=model)
+    finally:
+        current.execution = replace(execution, replay=None)  # backward may still call a part, but no graph
+
+
+def find_blocks(module: nn.Module, prefix: str = "") -> list[str]:
+    """Name a network's repeated blocks, such as a ResNet's residual blocks, in their order.
+
+    A block is an item of a list of modules that has layers of its own. An item with a list named `blocks` is a stage.
+    """
+    names = []
+    for name, child in module.named_children():
+        is_group = isinstance(child, CONTAINERS) or hasattr(child, "blocks")
+        if is_group or not isinstance(module, CONTAINERS):
+            names += find_blocks(child, f"{prefix}{name}.")
+        elif any(list(layer.parameters()) for layer in child.children()):
+            names.append(prefix + name)
+    return names
 
 
 def make_recomputable(module: nn.Module, part: str, current: CurrentPass, method: str = "forward") -> None:
@@ -68,13 +122,14 @@ class _Repeatable:
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         self.module = module
         self.function = function
-        device = next(module.parameters()).device
-        self.gpus = [device] if device.type == "cuda" else []
+        self.gpus: list[torch.device] = []
         self.cpu_state: Tensor | None = None
         self.gpu_states: list[Tensor] = []
 
     def __call__(self, *arguments: Any) -> Any:
         if self.cpu_state is None:  # the call in forward
+            tensors = [*arguments, next(self.module.parameters(), None)]
+            self.gpus = list({tensor.device for tensor in tensors if isinstance(tensor, Tensor) and tensor.is_cuda})
             self.cpu_state = torch.get_rng_state()
             self.gpu_states = [torch.cuda.get_rng_state(gpu) for gpu in self.gpus]
             return self.function(*arguments)

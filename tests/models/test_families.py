@@ -15,7 +15,7 @@ from memdet.config.lazy import target_of
 from memdet.engine.optimizer import parameter_groups
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError
-from memdet.models import FAMILIES, build_model, model_class
+from memdet.models import FAMILIES, build_model, model_class, register_model
 
 TOY = Path(__file__).with_name("toy_family")
 
@@ -43,6 +43,7 @@ def toy_family(tmp_path, monkeypatch):
     (configs / "toy").mkdir()
     shutil.copy(TOY / "toy_small.py", configs / "toy")  # the config
     monkeypatch.setitem(FAMILIES, "toy", "toy_detector:Toy")  # the line
+    register_model("toy", "toy_detector:Toy")
 
     monkeypatch.setattr(presets, "configs_folder", lambda: configs)
     for name, family in presets.find_presets().items():  # as importing memdet does

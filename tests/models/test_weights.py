@@ -11,12 +11,14 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from memdet.config import instantiate, load_preset
+from memdet.config.architecture import architecture_of
 from memdet.errors import WeightsError
-from memdet.execution import Execution
+from memdet.execution import DeviceProfile, Execution
 from memdet.models.pretrained.checkpoint_files import read_tensors
 from memdet.models.pretrained.coco import COCO_CLASSES
 from memdet.models.pretrained.loading import resized_patch_kernel
 from memdet.models.pretrained.sources import Pretrained
+from memdet.models.vitdet.export_attention import TraceableAttention
 from memdet.runs.run import describe_run
 from memdet.runs.weights import with_run
 
@@ -189,6 +191,40 @@ def test_a_converted_dinov2_computes_the_originals_blocks(tmp_path):
     torch.testing.assert_close(vit.backbone.net(images[0], Execution()).flatten(2).mT, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("attention", ["folded", "chunked"])
+@pytest.mark.parametrize("has_config", [True, False])
+def test_dinov2_with_registers_and_swiglu_sets_the_model_and_gives_its_features(has_config, attention, tmp_path):
+    from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
+
+    shape = dict(hidden_size=64, num_hidden_layers=3, num_attention_heads=1, image_size=48, patch_size=16)
+    dino = Dinov2WithRegistersModel(Dinov2WithRegistersConfig(**shape, num_register_tokens=3, use_swiglu_ffn=True))
+    with torch.no_grad():
+        for parameter in dino.eval().parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    dino.save_pretrained(tmp_path)
+    if not has_config:
+        (tmp_path / "config.json").unlink()
+
+    implied = architecture_of(str(tmp_path)).input_arguments
+    assert implied == {"class_token": True, "register_tokens": 3, "swiglu": True}
+    model = tiny.model(width=64, heads=1, global_up_to=96, **implied).eval()
+    model.load_pretrained(str(tmp_path), list("abc"))
+    for block in model.backbone.net.blocks:
+        block.attn.rel_pos_h.data.zero_(), block.attn.rel_pos_w.data.zero_()
+
+    pixels = torch.randn(2, 3, 48, 48)
+    expected = dino(pixels, output_hidden_states=True).hidden_states[-1][:, 4:]
+    found = model.backbone.net(pixels, Execution(DeviceProfile(attention=attention))).flatten(2).mT
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_attention_of_an_onnx_graph_treats_registers_as_the_models_own_does():
+    block = tiny.model(class_token=True, register_tokens=2).backbone.net.blocks[0]  # which has windows of 3
+    tokens = torch.randn(2, 3 + 4 * 5, 32)
+    expected = block.attn(tokens, (4, 5), DeviceProfile())
+    torch.testing.assert_close(TraceableAttention(block.attn, 3)(tokens, (4, 5)), expected, atol=1e-5, rtol=1e-5)
+
+
 def sam_encoder():
     from transformers import SamVisionConfig, SamVisionModel
 
@@ -239,7 +275,7 @@ def test_a_surplus_tensor_is_named_in_a_note_or_an_error(kind, is_backbone):
     assert "adapter" in said
 
 
-def test_a_backbone_with_register_tokens_is_refused(tmp_path):
+def test_a_model_without_registers_refuses_a_backbone_that_has_them(tmp_path):
     from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 
     config = Dinov2WithRegistersConfig(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, image_size=42)

@@ -128,6 +128,10 @@ def config_from_shapes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         config["patch_size"] = PATCH
     has_layer_scale = has(r"\.(ls1|layer_scale1)\.")
     config["model_type"] = "dinov2" if has_layer_scale else "vit"
+    config["use_swiglu_ffn"] = has(r"\.mlp\.(weights_in|w12)\.")
+    for name, tensor in tensors.items():
+        if name.endswith("register_tokens"):  # (1, registers, C)
+            config |= {"model_type": "dinov2_with_registers", "num_register_tokens": tensor.shape[1]}
     return config
 
 

@@ -1,5 +1,6 @@
 """Putting pretrained tensors into a model, with every one accounted for."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -10,15 +11,22 @@ from torch import Tensor, nn
 from memdet.errors import WeightsError
 from memdet.models.inputs import PATCH
 
+MOST_LISTED = 40  # tensors in a note
+
+logger = logging.getLogger(__name__)
+
 
 def load_exactly(
     model: nn.Module, tensors: dict[str, Tensor], source: str, fresh: Collection[str], may_reset: bool
 ) -> None:
     """Load all of `tensors` into the model, or raise before anything is changed.
 
-    The model's tensors that are named in `fresh` keep their random values, which only `may_reset` allows.
+    The model's tensors that are named in `fresh` keep their random values, which only `may_reset` allows. So do
+    those that a subclass has added.
     """
     state = model.state_dict()
+    changed = _changed_by_subclass(model, tensors) if may_reset else []
+    fresh = {*fresh, *changed}
     random = [name for name in state if name in fresh]
     if random and not may_reset:
         raise WeightsError(
@@ -30,6 +38,38 @@ def load_exactly(
     if faults:
         raise WeightsError(f"{source} does not fit this model: {'; '.join(faults)}. Is it for another preset?")
     model.load_state_dict(given, strict=False)
+    added = [name for name in changed if name in state]
+    if added:
+        logger.info(fresh_note(added))
+
+
+def _changed_by_subclass(model: nn.Module, tensors: dict[str, Tensor]) -> list[str]:
+    """Name the tensors that the weights cannot fill because a subclass has added, reshaped or removed them."""
+    family_class = next((cls for cls in type(model).__mro__ if vars(cls).get("spec_type")), None)
+    if family_class is None or family_class is type(model):
+        return []
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        stock = family_class(**model.spec.plain()).state_dict()  # type: ignore[operator, union-attr]
+
+    def shape_in(named: dict[str, Tensor], name: str) -> torch.Size | None:
+        return named[name].shape if name in named else None
+
+    own = model.state_dict()
+    changed = []
+    for name in own | stock:
+        if shape_in(own, name) not in (shape_in(stock, name), shape_in(tensors, name)):
+            changed.append(name)
+    return changed
+
+
+def fresh_note(names: Sequence[str]) -> str:
+    """List the tensors that keep the values that their constructor gave them; nothing if there are none."""
+    if not names:
+        return ""
+    listed = ", ".join(names[:MOST_LISTED])
+    if len(names) > MOST_LISTED:
+        listed += f", and {len(names) - MOST_LISTED} more"
+    return f"{len(names)} tensors are not in the weights, or have another shape there, and start fresh: {listed}."
 
 
 def _faults(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[str]:
@@ -70,11 +110,11 @@ def resized_grid(rows: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor
     return resized.permute(0, 2, 3, 1).reshape(*rows.shape[:-2], -1, channels)
 
 
-def resized_patch_kernel(kernel: Tensor) -> Tensor:
-    """Return the 16-pixel kernel that answers as `kernel` does to the same patch resized to its own side."""
+def resized_patch_kernel(kernel: Tensor, new_side: int = PATCH) -> Tensor:
+    """Return the kernel of `new_side` that answers as `kernel` does to the same patch resized to its own side."""
     side = kernel.shape[-1]
-    if side == PATCH:
+    if side == new_side:
         return kernel
-    # Resizing is linear: resizing the identity gives its matrix, (side, PATCH).
-    resize = F.interpolate(torch.eye(PATCH)[None, None], (side, PATCH), mode="bicubic")[0, 0]
+    # Resizing is linear: resizing the identity gives its matrix, (side, new_side).
+    resize = F.interpolate(torch.eye(new_side)[None, None], (side, new_side), mode="bicubic")[0, 0]
     return resize.T @ kernel.float() @ resize

@@ -18,6 +18,7 @@ _FROM_OTHER_NAMES = (
     (r"^(embeddings\.patch_embeddings|embeddings|patch_embed)\.projection", "patch_embed.proj"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.cls_token", "cls_token"),
+    (r"^embeddings\.register_tokens", "register_tokens"),
     (r"^(encoder\.layer|layers)\.", "blocks."),
     (r"^layernorm\.", "norm."),
     (r"attention\.attention\.", "attn."),
@@ -32,10 +33,11 @@ _FROM_OTHER_NAMES = (
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
 )
 # The rest of such a checkpoint served its pretraining: a decoder, a mask token, a classifier.
-_ENCODER = ("patch_embed.", "pos_embed", "cls_token", "blocks.", "norm.")
-# But these take part in the features, and memdet's ViTs have no place for them.
-_UNSUPPORTED = {
-    "register tokens": r"(^|\.)(register_tokens|reg_token|storage_tokens)$",
+_ENCODER = ("patch_embed.", "pos_embed", "cls_token", "register_tokens", "blocks.", "norm.")
+# But these take part in the features, so a model that has no place for them cannot take the weights.
+_SPECIAL_PARTS = {
+    "register tokens": r"^register_tokens$",
+    "register tokens in another form than DINOv2's": r"(^|\.)(reg_token|storage_tokens)$",
     "a norm before the blocks": r"^norm_pre\.",
     "rotary positions": r"^rope",
     "a table of relative biases": r"relative_position_bias",
@@ -58,11 +60,19 @@ def is_plain_vit(tensors: dict[str, Tensor]) -> bool:
     return not is_detector and any(_renamed(name) == "pos_embed" for name in tensors)
 
 
-def plain_vit(pretrained: Pretrained) -> PlainVit:
-    """Convert a backbone's tensors, or refuse one whose features the result would not give."""
+def plain_vit(pretrained: Pretrained, registers: bool = False, swiglu: bool = False) -> PlainVit:
+    """Convert a backbone's tensors, or refuse one whose features the result would not give.
+
+    `registers` and `swiglu` say whether the model has those parts.
+    """
     renamed = {_renamed(name): tensor for name, tensor in pretrained.tensors.items()}
-    _require_supported(pretrained, renamed)
-    tensors = {name: tensor.float() for name, tensor in renamed.items() if name.startswith(_ENCODER)}
+    _require_supported(pretrained, renamed, {"register tokens": registers, "SwiGLU layers": swiglu})
+    tensors = {}
+    for name, tensor in renamed.items():
+        if name.startswith(_ENCODER):
+            name = re.sub(r"mlp\.(weights_in|w12)", "mlp.fc1", name)  # SwiGLU's two layers
+            name = re.sub(r"mlp\.(weights_out|w3)", "mlp.fc2", name)
+            tensors[name] = tensor.float()
     try:
         _join_qkv(tensors)
         _fold_layer_scales(tensors)
@@ -89,10 +99,10 @@ def require_heads(pretrained: Pretrained, heads: int) -> None:
         )
 
 
-def _require_supported(pretrained: Pretrained, names: Collection[str]) -> None:
+def _require_supported(pretrained: Pretrained, names: Collection[str], model_has: dict[str, bool]) -> None:
     unsupported = []
-    for part, pattern in _UNSUPPORTED.items():
-        if any(re.search(pattern, name) for name in names):
+    for part, pattern in _SPECIAL_PARTS.items():
+        if not model_has.get(part) and any(re.search(pattern, name) for name in names):
             unsupported.append(part)
     activation = pretrained.config.get("hidden_act", "gelu")
     if activation != "gelu":
@@ -100,7 +110,8 @@ def _require_supported(pretrained: Pretrained, names: Collection[str]) -> None:
     if unsupported:
         raise WeightsError(
             f"{pretrained.name} has {' and '.join(unsupported)}, which this model cannot use, so its features would "
-            "be wrong. Take a plain ViT, such as facebook/dinov2-small, facebook/dinov2-base or facebook/vit-mae-base."
+            "be wrong. Take a plain ViT, such as facebook/dinov2-small or facebook/vit-mae-base. ViTDet also takes "
+            "DINOv2 with registers or SwiGLU, and other networks as model.backbone=timm/NAME."
         )
 
 

@@ -11,6 +11,7 @@ RUN_INPUT_ARGUMENTS = STATISTICS
 PLAIN_VITS = ("vit", "vit_mae", "deit", "dinov2", "dinov2_with_registers", "sam_vision_model", "vitdet")
 LIGHT_PRESET = "vitdet_s"  # its heads suit DINOv2, and any ViT that is narrower than the published ones
 NARROWEST_PUBLISHED = 768
+USUAL_REGISTERS = 4  # transformers' default
 
 
 def describe(config: Mapping[str, Any], preprocessing: Preprocessing, source: str) -> Architecture | None:
@@ -37,7 +38,11 @@ def _of_backbone(config: Mapping[str, Any], is_dinov2: bool) -> Architecture:
     if "depth" in shape:  # as in the published ViTDet, the last block of each quarter attends globally
         arguments["global_blocks"] = sorted({math.ceil(shape["depth"] * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
     if is_dinov2:
-        essential = {"class_token": True}  # its features fall apart without
+        essential: dict[str, Any] = {"class_token": True}  # its features fall apart without
+        if config.get("model_type") == "dinov2_with_registers":
+            essential["register_tokens"] = config.get("num_register_tokens", USUAL_REGISTERS)
+        if config.get("use_swiglu_ffn"):
+            essential["swiglu"] = True
         return Architecture(LIGHT_PRESET, arguments | essential, is_backbone=True, input_arguments=essential)
 
     arguments |= _windows(config)

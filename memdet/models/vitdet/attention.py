@@ -43,22 +43,23 @@ def windowed_attention(
     """Attend within windows of side `window`, or over the whole grid if that is 0. Map (B, T, 3C) to (B, T, C).
 
     The tokens are those of the grid, row by row, after a class token if there is one. The class token attends to all
-    tokens, and every window attends to it. `rel_pos` holds the tables for rows and for columns.
+    tokens, and every window attends to it. Register tokens count as further class tokens, which the Triton kernel does
+    not take. `rel_pos` holds the tables for rows and for columns.
 
     Windows that overhang the grid are filled up with `padding`, (3C,). detectron2 pads with zeros before the
     projection, which turns them into its bias. Padding afterwards, with that bias, gives the same for less work.
     """
     output = None
-    if profile.attention == "triton":
+    class_tokens = qkv.shape[1] - grid[0] * grid[1]
+    if profile.attention == "triton" and class_tokens <= 1:
         output = _try_triton(qkv, grid, heads, rel_pos, window, padding)
     if output is None:
         output = _attend_from_patches(qkv, grid, heads, rel_pos, window, padding, profile)
 
-    has_class_token = qkv.shape[1] > output.shape[1]
-    if not has_class_token:
+    if not class_tokens:
         return output
     query, key, value = qkv.unflatten(2, (3, heads, -1)).transpose(1, 3).unbind(2)  # each (B, heads, T, D)
-    class_output = F.scaled_dot_product_attention(query[:, :, :1], key, value)  # (B, heads, 1, D)
+    class_output = F.scaled_dot_product_attention(query[:, :, :class_tokens], key, value)
     return torch.cat([class_output.transpose(1, 2).flatten(2), output], dim=1)
 
 
@@ -143,7 +144,7 @@ def _attend_from_patches(
     height, width = grid
     class_qkv = None
     if qkv.shape[1] > height * width:
-        class_qkv, qkv = qkv.split([1, height * width], dim=1)
+        class_qkv, qkv = qkv.split([qkv.shape[1] - height * width, height * width], dim=1)
     qkv = qkv.unflatten(1, grid)  # (B, H, W, 3C)
     if not window:
         return grid_attention(qkv, heads, *rel_pos, profile, class_qkv).flatten(1, 2)
@@ -191,8 +192,9 @@ def _folded(
     row_codes = torch.eye(height, dtype=key.dtype, device=key.device)[:, None].expand(-1, width, -1)
     column_codes = torch.eye(width, width + extra, dtype=key.dtype, device=key.device).expand(height, -1, -1)
     codes = torch.cat([row_codes, column_codes], dim=-1).flatten(0, 1)[:, None]  # (H × W, 1, H + W + extra)
-    if key.shape[1] > len(codes):
-        codes = F.pad(codes, (0, 0, 0, 0, 0, 1))  # the last key is the class token, which has no position
+    class_tokens = key.shape[1] - len(codes)
+    if class_tokens:  # these are the last keys, and have no position
+        codes = F.pad(codes, (0, 0, 0, 0, 0, class_tokens))
     query = torch.cat([query, row_bias, column_bias, query.new_zeros(*query.shape[:-1], extra)], dim=-1)
     key = torch.cat([key, codes.expand(*key.shape[:-1], -1)], dim=-1)
 

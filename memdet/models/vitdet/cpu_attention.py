@@ -28,8 +28,9 @@ def tiled_attention(query: Tensor, key: Tensor, value: Tensor, row_bias: Tensor,
 def position_bias(row_bias: Tensor, column_bias: Tensor, key: Tensor) -> Tensor:
     """Add up (..., queries, H) and (..., queries, W) to the bias of each score, (..., queries, keys)."""
     bias = (row_bias[..., :, None] + column_bias[..., None, :]).flatten(-2)
-    if key.shape[-2] > bias.shape[-1]:  # the last key is the class token, which has no position
-        return F.pad(bias, (0, 1))
+    class_tokens = key.shape[-2] - bias.shape[-1]
+    if class_tokens:  # these are the last keys, and have no position
+        return F.pad(bias, (0, class_tokens))
     return bias
 
 

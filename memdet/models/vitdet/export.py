@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memdet.errors import InputError
 from memdet.execution import Execution
 from memdet.models.exporting import TRACED_SHAPE, Exporter, OnnxGraph, exporter_for
 from memdet.models.inputs import PATCH
@@ -16,7 +17,7 @@ from memdet.models.vitdet.export_attention import TraceableAttention
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.layers import NORM_EPS
 from memdet.models.vitdet.model import ViTDet
-from memdet.models.vitdet.pyramid import STRIDES
+from memdet.models.vitdet.pyramid import STRIDES, Pyramid
 from memdet.models.vitdet.roi_losses import STAGE_CODERS, STAGE_IOUS
 from memdet.models.vitdet.rpn import ASPECT_RATIOS, NMS_IOU
 from memdet.models.vitdet.spec import NEGATIVE_IOU, SIZE_DIVISOR, ViTDetSpec
@@ -36,10 +37,13 @@ class ViTDetExporter(Exporter):
 
         spec = self.model.spec
         model = self._copy_sharing_weights()
-        for block in model.backbone.net.blocks:
-            block.attn = TraceableAttention(block.attn, spec.class_token)
-
         any_shape = not fixed_shape and not spec.square_pad
+        if isinstance(model.backbone, Pyramid):
+            for block in model.backbone.net.blocks:
+                block.attn = TraceableAttention(block.attn, spec.leading_tokens)
+        elif not model.backbone.net.traces_any_shape:
+            any_shape = False
+
         if any_shape:
             height, width = spec.padded_size(*model.largest_input())
             traced_shape = TRACED_SHAPE
@@ -58,6 +62,9 @@ class ViTDetExporter(Exporter):
         )
 
     def write_library_config(self, folder: Path, classes: Sequence[str]) -> None:
+        for name in ("backbone", "register_tokens", "swiglu"):
+            if getattr(self.model.spec, name):
+                raise InputError(f"This run has model.{name}, which detectron2's ViTDet lacks. Use --format onnx.")
         before, after = TEMPLATE.read_text(encoding="utf-8").split(TEMPLATE_PLACEHOLDER)
         values = _template_values(self.model.spec, classes)
         # The values are escaped to ASCII, since detectron2 reads the file in the system's encoding.

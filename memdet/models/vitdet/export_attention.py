@@ -14,17 +14,18 @@ from torch import Tensor, nn
 class TraceableAttention(nn.Module):
     """Takes the place of a block's `Attention`, and uses its weights."""
 
-    def __init__(self, attention: Any, class_token: bool) -> None:
+    def __init__(self, attention: Any, leading_tokens: int) -> None:
         super().__init__()
         self.attention = attention
-        self.class_token = class_token
+        self.leading_tokens = leading_tokens  # the class token and the registers
 
     def forward(self, tokens: Tensor, grid: tuple[int, int], *_: Any) -> Tensor:
         attention = self.attention
         batch, channels = tokens.shape[0], tokens.shape[2]
         height, width = grid
         qkv = attention.qkv(tokens).unflatten(2, (3, attention.heads, -1))  # (B, T, 3, heads, D)
-        patches = qkv[:, int(self.class_token) :].reshape(batch, height, width, 3 * channels)
+        leading = self.leading_tokens
+        patches = qkv[:, leading:].reshape(batch, height, width, 3 * channels)
 
         # A global block has one window, as large as the grid.
         rows, columns, window_shape = 1, 1, grid
@@ -37,14 +38,14 @@ class TraceableAttention(nn.Module):
         query, key, value = patches.permute(2, 0, 3, 1, 4).unbind()  # each (windows, heads, tokens, D)
         bias = self._position_bias(query, window_shape)
 
-        if self.class_token:
+        if leading:
             qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, heads, T, D)
-            class_output = _attend(qkv[0, :, :, :1], qkv[1], qkv[2]).reshape(batch, 1, channels)
-            # Every window gets the class token as its first key, with no bias.
-            class_qkv = qkv[:, :, None, :, :1].expand(-1, -1, rows * columns, -1, -1, -1).flatten(1, 2)
+            class_output = _attend(qkv[0, :, :, :leading], qkv[1], qkv[2]).reshape(batch, leading, channels)
+            # Every window gets the leading tokens as its first keys, with no bias.
+            class_qkv = qkv[:, :, None, :, :leading].expand(-1, -1, rows * columns, -1, -1, -1).flatten(1, 2)
             key = torch.cat([class_qkv[1], key], dim=2)
             value = torch.cat([class_qkv[2], value], dim=2)
-            bias = F.pad(bias, (1, 0))
+            bias = F.pad(bias, (leading, 0))
 
         output = _attend(query, key, value, bias)
         output = output.reshape(batch * rows, columns, *window_shape, channels).transpose(1, 2)
@@ -52,7 +53,7 @@ class TraceableAttention(nn.Module):
         if attention.window:  # cut off the padding; a slice would make the tracer branch on whether there is any
             output = output.index_select(1, torch.arange(height)).index_select(2, torch.arange(width))
         output = output.reshape(batch, height * width, channels)
-        if self.class_token:
+        if leading:
             output = torch.cat([class_output, output], dim=1)
         return attention.proj(output)
 

@@ -13,6 +13,7 @@ from memdet.models.exporting import Exporter, exporter_for
 from memdet.models.inputs import box_limits, in_batches, normalised_batch, upload_as
 from memdet.models.pretrained.sources import Pretrained
 from memdet.models.protocol import DataProfile, DetectionModel, autocast_layers
+from memdet.models.vitdet.backbone_pyramid import BackbonePyramid
 from memdet.models.vitdet.layers import ChannelNorm
 from memdet.models.vitdet.pooler import Pooler
 from memdet.models.vitdet.pyramid import Pyramid
@@ -38,14 +39,21 @@ class ViTDet(DetectionModel):
     """ViTDet with the heads of Mask R-CNN or Cascade Mask R-CNN. Its keyword arguments are `ViTDetSpec`'s fields."""
 
     family = "vitdet"
+    spec_type = ViTDetSpec
     free_on_resume = DetectionModel.free_on_resume | {*PROPOSAL_LIMITS, "score_threshold", "nms_threshold", "drop_path"}
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__()
         self.spec = ViTDetSpec.of(arguments)
-        self.backbone = Pyramid(self.spec)
-        self.proposal_generator = RPN(self.spec)
-        self.roi_heads = ROIHeads(self.spec)
+        self.backbone: Pyramid | BackbonePyramid
+        spec_of_heads = self.spec
+        if self.spec.backbone:
+            self.backbone = BackbonePyramid(self.spec)
+            spec_of_heads = replace(self.spec, width=self.backbone.width, heads=1)  # for model.class_pool
+        else:
+            self.backbone = Pyramid(self.spec)
+        self.proposal_generator = RPN(spec_of_heads)
+        self.roi_heads = ROIHeads(spec_of_heads)
 
     # Training and detection.
 
@@ -111,6 +119,10 @@ class ViTDet(DetectionModel):
     def predicts_masks(self) -> bool:
         return self.spec.masks
 
+    @property
+    def has_outside_code(self) -> bool:
+        return super().has_outside_code or bool(self.spec.backbone)
+
     @classmethod
     def adapt_to(cls, data: DataProfile, arguments: MutableMapping[str, Any], chosen: Set[str]) -> list[str]:
         notes = super().adapt_to(data, arguments, chosen)
@@ -161,7 +173,9 @@ class ViTDet(DetectionModel):
             parts.append("mask_head")
         return parts
 
-    def static_module(self) -> nn.Module:
+    def static_module(self) -> nn.Module | None:
+        if self.spec.backbone:  # nothing is known of what it launches
+            return None
         return self.backbone
 
     def half_modules(self) -> list[nn.Module]:
@@ -173,6 +187,10 @@ class ViTDet(DetectionModel):
         return [*autocast_layers(self, but=in_fp32), *norms]
 
     def checked_target(self, target: DeviceProfile) -> DeviceProfile:
+        if not isinstance(self.backbone, Pyramid):
+            return target
+        if self.spec.register_tokens and target.attention != "chunked":  # the Triton kernel takes no registers
+            return replace(target, attention="folded")
         shapes = self.backbone.attention_shapes(*self.spec.padded_size(*self.largest_input()))
         return checked_attention(target, self.device, shapes, self.training)
 

@@ -44,17 +44,7 @@ class Pyramid(nn.Module):
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
         self.spec = spec
-        width = spec.width
-        self.simfp_2 = nn.Sequential(
-            _upsampling(width),
-            ChannelNorm(width // 2),
-            nn.GELU(),
-            _upsampling(width // 2),
-            *_output_convs(width // 4, spec.channels),
-        )
-        self.simfp_3 = nn.Sequential(_upsampling(width), *_output_convs(width // 2, spec.channels))
-        self.simfp_4 = nn.Sequential(*_output_convs(width, spec.channels))
-        self.simfp_5 = nn.Sequential(nn.MaxPool2d(2), *_output_convs(width, spec.channels))
+        self.simfp_2, self.simfp_3, self.simfp_4, self.simfp_5 = simple_pyramid(spec.width, spec.channels)
         self.net = ViT(spec)
         self.stem = Stem(spec.stem_channels, spec.channels) if spec.stem_channels else None
 
@@ -95,6 +85,8 @@ class Pyramid(nn.Module):
         return None
 
     def no_weight_decay(self) -> set[str]:
+        if self.spec.register_tokens:
+            return {"net.pos_embed", "net.register_tokens"}
         return {"net.pos_embed"}
 
     def attention_shapes(self, height: int, width: int) -> list[AttentionShape]:
@@ -114,6 +106,22 @@ class Pyramid(nn.Module):
             for level, detail in enumerate(execution.run("pyramid", self.stem, pixels)):
                 features[level] = features[level] + detail
         return [*features, vit_features]
+
+
+def simple_pyramid(width: int, channels: int) -> list[nn.Sequential]:
+    """Return the layers that turn a map at stride 16 into one at stride 4, 8, 16 and 32."""
+    return [
+        nn.Sequential(
+            _upsampling(width),
+            ChannelNorm(width // 2),
+            nn.GELU(),
+            _upsampling(width // 2),
+            *_output_convs(width // 4, channels),
+        ),
+        nn.Sequential(_upsampling(width), *_output_convs(width // 2, channels)),
+        nn.Sequential(*_output_convs(width, channels)),
+        nn.Sequential(nn.MaxPool2d(2), *_output_convs(width, channels)),
+    ]
 
 
 def _conv_norm_gelu(in_channels: int, out_channels: int, stride: int) -> list[nn.Module]:

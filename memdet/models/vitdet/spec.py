@@ -33,6 +33,9 @@ class ViTDetSpec(Spec):
     masks: bool = True
     cascade: bool = False  # refine each box in three stages, as Cascade R-CNN does
 
+    # Ours: another network in place of the ViT below, as timm/NAME or by a registered name.
+    backbone: str = ""
+
     # The ViT.
     width: AtLeastFour = 768
     window_size: NonNegativeInt = 14  # the side of an attention window, in patches
@@ -40,6 +43,8 @@ class ViTDetSpec(Spec):
     global_up_to: NonNegativeInt = 0  # ours: up to this image_size, every block attends to the whole image
     position_grid: PositiveInt = 14  # the side of the table of absolute positions
     class_token: bool = False  # ours: keep the class token, without which DINOv2's features fall apart
+    register_tokens: NonNegativeInt = 0  # ours: further tokens beside the class token, as some of DINOv2's have
+    swiglu: bool = False  # ours: gated MLPs, as the largest DINOv2 has
     # Ours: sum the outputs of so many blocks, since DINOv2's last one has lost small objects' detail.
     taps: NonNegativeInt = 0
     drop_path: Fraction = 0.1  # the rate of stochastic depth in the last block
@@ -76,6 +81,8 @@ class ViTDetSpec(Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.register_tokens and not self.class_token:
+            raise ConfigError("model.register_tokens needs model.class_token=True.")
         if not self.foreground_rois:
             raise ConfigError(
                 f"model.foreground_share is {self.foreground_share}, which leaves none of the {self.roi_samples} "
@@ -86,6 +93,11 @@ class ViTDetSpec(Spec):
     def foreground_rois(self) -> int:
         """The most RoIs of an image that are sampled from the foreground."""
         return int(self.roi_samples * self.foreground_share)
+
+    @property
+    def leading_tokens(self) -> int:
+        """How many tokens come before the patches: the class token, if there is one, and the registers."""
+        return int(self.class_token) + self.register_tokens
 
     @property
     def tapped_blocks(self) -> list[int]:

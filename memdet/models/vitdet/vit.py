@@ -1,6 +1,6 @@
 """The plain vision transformer (ViT), with windowed and global blocks.
 
-Tokens are (B, T, C): the class token if there is one, and then the grid of patches, row by row.
+Tokens are (B, T, C): the class token and the registers if there are any, and then the grid of patches, row by row.
 """
 
 import random
@@ -18,6 +18,7 @@ from memdet.models.inputs import PATCH, upload
 from memdet.models.vitdet.attention import windowed_attention
 from memdet.models.vitdet.layers import NORM_EPS, init_normal
 from memdet.models.vitdet.spec import ViTDetSpec
+from memdet.units import round_up
 
 MLP_RATIO = 4
 INIT_STD = 0.02
@@ -52,6 +53,24 @@ class Attention(nn.Module):
         return self.proj(attended)
 
 
+class SwiGLU(nn.Module):
+    """Maps (..., 2C) to (..., C): the first half of the channels is the gate of the second (Shazeer 2020)."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, value = hidden.chunk(2, dim=-1)
+        return F.silu(gate) * value
+
+
+def _plain_mlp(width: int) -> nn.Module:
+    hidden = MLP_RATIO * width
+    return nn.Sequential(OrderedDict(fc1=nn.Linear(width, hidden), act=nn.GELU(), fc2=nn.Linear(hidden, width)))
+
+
+def _gated_mlp(width: int) -> nn.Module:
+    hidden = round_up(MLP_RATIO * width * 2 // 3, 8)  # DINOv2's rule, which keeps the count of weights
+    return nn.Sequential(OrderedDict(fc1=nn.Linear(width, 2 * hidden), act=SwiGLU(), fc2=nn.Linear(hidden, width)))
+
+
 class Block(nn.Module):
     """A pre-norm transformer block: attention and then an MLP, each added to its input."""
 
@@ -62,13 +81,7 @@ class Block(nn.Module):
         self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
         self.attn = Attention(width, spec.heads, spec.window_of(index), spec.image_size // PATCH)
         self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
-        self.mlp = nn.Sequential(
-            OrderedDict(
-                fc1=nn.Linear(width, MLP_RATIO * width),
-                act=nn.GELU(),
-                fc2=nn.Linear(MLP_RATIO * width, width),
-            )
-        )
+        self.mlp = _gated_mlp(width) if spec.swiglu else _plain_mlp(width)
 
     def forward(
         self,
@@ -114,10 +127,14 @@ class ViT(nn.Module):
         super().__init__()
         self.position_grid = spec.position_grid
         self.class_token = spec.class_token
+        self.leading_tokens = spec.leading_tokens
         self.tapped_blocks = spec.tapped_blocks
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, spec.width, PATCH, stride=PATCH)))
         # The first row is the class token. A model without one keeps the row, because the checkpoints have it.
         self.pos_embed = nn.Parameter(torch.empty(1, 1 + spec.position_grid**2, spec.width).normal_(std=INIT_STD))
+        self.register_tokens = None
+        if spec.register_tokens:
+            self.register_tokens = nn.Parameter(torch.empty(1, spec.register_tokens, spec.width).normal_(std=INIT_STD))
         self.blocks = nn.ModuleList(Block(spec, index) for index in range(spec.depth))
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -151,7 +168,7 @@ class ViT(nn.Module):
         if tapped_sum is not None:
             tokens = tapped_sum
 
-        patches = tokens[:, int(self.class_token) :].unflatten(1, grid)  # (B, H / 16, W / 16, C)
+        patches = tokens[:, self.leading_tokens :].unflatten(1, grid)  # (B, H / 16, W / 16, C)
         return patches.contiguous().permute(0, 3, 1, 2)
 
     def _embed(self, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -160,8 +177,10 @@ class ViT(nn.Module):
         tokens = (patches + self._resized_pos_embed(*grid)).flatten(1, 2)
         if not self.class_token:
             return tokens
-        class_token = self.pos_embed[:, :1].expand(tokens.shape[0], -1, -1)  # (B, 1, C)
-        return torch.cat([class_token, tokens], dim=1)
+        leading = self.pos_embed[:, :1]
+        if self.register_tokens is not None:
+            leading = torch.cat([leading, self.register_tokens], dim=1)
+        return torch.cat([leading.expand(tokens.shape[0], -1, -1), tokens], dim=1)
 
     def _resized_pos_embed(self, height: int, width: int) -> Tensor:
         """Return the patches' position embeddings, resized bicubically to (height, width, C).

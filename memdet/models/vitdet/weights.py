@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from memdet.errors import WeightsError
+from memdet.models.backbones import Backbone
 from memdet.models.pretrained.classes import ClassMatch, match_classes, take_rows
 from memdet.models.pretrained.loading import load_exactly, resized_grid, unused_note, with_unused
 from memdet.models.pretrained.plain_vit import is_plain_vit, plain_vit, require_heads
@@ -24,7 +25,7 @@ REL_POS = ".rel_pos_"
 NOT_WEIGHTS = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")  # detectron2's buffers
 
 # These arguments change what the same tensors compute. Fine-tuning gets used to a change in the second group.
-ARGUMENTS_THAT_MUST_MATCH = ("class_token", "taps")
+ARGUMENTS_THAT_MUST_MATCH = ("backbone", "class_token", "taps")
 ARGUMENTS_THAT_MAY_DIFFER = ("anchor_size", "window_size", "global_blocks", "global_up_to", "square_pad")
 
 
@@ -41,7 +42,17 @@ def load_vitdet(
     model: nn.Module, spec: ViTDetSpec, source: str | Pretrained, classes: Sequence[str], may_reset: bool
 ) -> list[str]:
     """Load the weights into the model, and return notes for the user. See `DetectionModel.load_pretrained`."""
+    if spec.backbone and source == "coco":
+        raise WeightsError(
+            "The published COCO weights are for memdet's own ViT. With model.backbone, use --weights backbone."
+        )
+    if spec.backbone and source == "backbone":
+        return _load_other_backbone(model, None, may_reset)
     pretrained = find_pretrained(source, spec)
+    is_detector = any(name.startswith("roi_heads.") for name in pretrained.tensors)
+    if spec.backbone and not is_detector:
+        return _load_other_backbone(model, pretrained, may_reset)
+
     require_heads(pretrained, spec.heads)
     model_state = model.state_dict()
     if is_plain_vit(pretrained.tensors):
@@ -80,9 +91,18 @@ def _repeat_rows(class_rows: Sequence[int | None], per_class: int) -> list[int |
     return rows
 
 
+def _load_other_backbone(model: nn.Module, pretrained: Pretrained | None, may_reset: bool) -> list[str]:
+    """Load the network that `model.backbone` names, from a file, or for None from its own published weights."""
+    if not may_reset:
+        raise WeightsError("These weights are a backbone alone, so there is no detector to score. Give --weights RUN.")
+    backbone = model.get_submodule(VIT.rstrip("."))
+    assert isinstance(backbone, Backbone)
+    return [*backbone.load_pretrained(pretrained), "The pyramid and the heads start from random values."]
+
+
 def _from_backbone(pretrained: Pretrained, model_state: dict[str, Tensor], spec: ViTDetSpec) -> Checkpoint:
     """Take the ViT from an image backbone, such as MAE or DINOv2."""
-    vit = plain_vit(pretrained)
+    vit = plain_vit(pretrained, registers=spec.register_tokens > 0, swiglu=spec.swiglu)
     vit_tensors = dict(vit.tensors)
     if spec.class_token and "cls_token" in vit_tensors:
         # Here the class token has no parameter of its own: it is the first row of the position table.
@@ -116,7 +136,8 @@ def _from_detector(
     checkpoint.notes += _compare_arguments(pretrained, spec, may_reset)
 
     has_stem = any(name.startswith(STEM) for name in checkpoint.tensors)
-    if spec.stem_channels and not has_stem:
+    needs_stem = any(name.startswith(STEM) for name in model_state)
+    if needs_stem and not has_stem:
         if not may_reset:
             raise WeightsError(f"{pretrained.name} was trained without a stem. Set model.stem_channels=0.")
         _add_inactive_stem(checkpoint, model_state)
