@@ -33,7 +33,7 @@ def _without_repeats(names: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-Format = Literal["auto", "coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "csv", "masks"]
+Format = Literal["auto", "coco", "voc", "yolo", "dota", "labelme", "cvat", "labelstudio", "createml", "csv", "masks"]
 
 Source = Annotated[str, Field(min_length=1)]
 Sources = Annotated[
@@ -80,6 +80,8 @@ class DatasetOptions:
     classes: Classes = None  # those to keep, or new names; None drops one
     class_list: str = "auto"  # the file that names the classes of YOLO or of masks, where several disagree; or legacy
     splits: Literal["auto", "folders", "files", "none", "legacy"] = "auto"  # whose names say an image's split
+    corners: Literal["auto", "always", "never"] = "auto"  # whether labels are read as oriented boxes
+    dont_care: Literal["ignore", "class"] = "ignore"  # what the label DontCare means
     literal_labels: bool = False  # take each shape, row and name as it stands, with no repair
     encoding: Encoding = "auto"  # of label files
     orientation: Literal["auto", "stored", "upright"] = "auto"  # which pixels of a turned photo the labels are for

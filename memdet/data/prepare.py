@@ -48,6 +48,11 @@ class PreparedData:
         """A challenge's test images come without labels, and cannot be scored."""
         return "test" in self.splits and bool(self.splits["test"].trainable.any())
 
+    @property
+    def is_oriented(self) -> bool:
+        """Whether the labels are meant as oriented boxes, and not as upright boxes or masks."""
+        return self.splits["train"].is_oriented and not self.has_masks
+
     def describe(self) -> str:
         purposes = {"val": "validate"}
         if self.has_test_split:
@@ -173,9 +178,19 @@ def _content_notes(train: Records, has_masks: bool) -> Iterator[str]:
         yield f"{background:,} of {len(train):,} training images have no object, and are kept as background."
     masked = int(objects.has_mask.sum())
     total = len(objects.has_mask)
-    if not masked:
+    turned = int(objects.is_turned.sum())
+    is_oriented = train.is_oriented and not has_masks
+    if is_oriented:
+        yield f"The labels are oriented boxes: {turned:,} of {total:,} training objects are turned."
+    elif turned and not has_masks:
+        first_file = objects.file_name(objects.owners[objects.is_turned][0])
+        yield (
+            f"Only {turned:,} of {total:,} training boxes are turned, the first in {first_file}, so the labels are "
+            "taken as upright boxes. To learn the angles, set model.oriented=True."
+        )
+    if not masked and not is_oriented:
         yield "The labels are boxes, with no masks."
-    elif not has_masks:
+    elif masked and not has_masks:
         yield f"Only {masked:,} of {total:,} training objects have a mask, so the labels are taken as boxes alone."
-    elif masked < total:
+    elif 0 < masked < total:
         yield f"{masked:,} of {total:,} training objects have a mask. The others teach only their boxes."

@@ -45,7 +45,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "listed-twice": ("warning", "images listed twice in one split"),
     "in-two-splits": ("warning", "identical images in two splits"),
     "look-alike": ("warning", "images that look like one in another split, which flatter the scores"),
-    "read-as-plain": ("warning", "oriented boxes, keypoints or lines, read as plain labels or left out as asked"),
+    "read-as-plain": ("warning", "keypoints or lines, read as plain labels or left out as asked"),
     "crowd": ("warning", "crowd regions, which are neither trained on nor scored"),
     "unnamed-classes": ("warning", "classes known only by number"),
     "unclear-masks": ("warning", "masks whose values could be read another way"),

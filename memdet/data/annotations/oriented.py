@@ -20,6 +20,7 @@ Corners = NDArray[np.floating]  # (N, 4, 2)
 Shapes = NDArray[np.object_]  # (N,) shapely's geometries
 
 ROUNDING = 1e-9  # of a box's diagonal: what arithmetic in float64 may move a corner by
+TIE_BREAK_RADIANS = 0.002  # at exactly 45 degrees, a label format's rounding would otherwise choose the first edge
 
 
 class Overlaps(NamedTuple):
@@ -40,7 +41,7 @@ def in_standard_order(corners: Corners) -> Corners:
     is_anticlockwise = _signed_areas(corners) < 0
     clockwise = np.where(is_anticlockwise[:, None, None], corners[:, ::-1], corners)
     edges = np.roll(clockwise, -1, axis=1) - clockwise  # (N, 4, 2)
-    turns = np.abs(np.arctan2(edges[..., 1], edges[..., 0]))  # (N, 4) from pointing right
+    turns = np.abs(np.arctan2(edges[..., 1], edges[..., 0]) - TIE_BREAK_RADIANS)  # (N, 4) from pointing right
     order = (turns.argmin(1)[:, None] + np.arange(4)) % 4
     return np.take_along_axis(clockwise, order[..., None], axis=1)
 

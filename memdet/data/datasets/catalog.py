@@ -16,7 +16,7 @@ from memdet.data.datasets.joining import join, only_split, with_shared_keys, wit
 from memdet.data.formats import detectron, read_path
 from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.split_names import SPLIT_WORDS
-from memdet.data.formats.shared.values import shown
+from memdet.data.formats.shared.values import is_dont_care, shown
 from memdet.data.options import DEFAULTS, DatasetOptions
 from memdet.data.problems import LABEL_ERRORS, refuse
 from memdet.data.repairs.exif import settle_frames
@@ -171,6 +171,9 @@ def _read_split(split: str, entries: Mapping[str, Registration], options: Datase
 
 def _read(source: str, entry: Registration, options: DatasetOptions, is_joined: bool) -> Dataset:
     options = options.over(replace(entry.options, classes=None))  # the caller applies the registered classes
+    chosen_classes = [*(options.classes or ()), *(entry.options.classes or ())]
+    if any(map(is_dont_care, chosen_classes)):  # it can be kept, renamed or dropped only as a class
+        options = replace(options, dont_care="class")
     if isinstance(entry.source, Mapping):
         parts = [_read_split(split, entry.source[split], options) for split in SPLITS if split in entry.source]
         return replace(reduce(with_splits_of, parts), source=source, options=options, joined=())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from memdet.data.annotations.records import Dataset, Records, SourceIds
-from memdet.data.formats.shared.collector import class_name
+from memdet.data.formats.shared.values import class_name
 from memdet.data.options import PREFIX
 from memdet.data.problems import LabelError
 from memdet.errors import ConfigError

@@ -1,4 +1,4 @@
-"""Records in detectron2's style, from a registered function."""
+"""Records in detectron2's style, as a function that was given to `register_dataset` returns them."""
 
 import os
 from collections import Counter
@@ -6,16 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from memdet.data.annotations.records import XYWH_ABS, XYXY_ABS
-from memdet.data.formats.coco.reader import corners, crowd_of, stated_area
-from memdet.data.formats.shared.collector import UNSUPPORTED_ADVICE, Collector
-from memdet.data.formats.shared.values import first_stray, shown, to_integer
+from memdet.data.formats.coco.fields import crowd_of, plain, shape_of, stated_area
+from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.shapes import Shape, centred_box, oriented_box, turned_corners
+from memdet.data.formats.shared.values import first_stray, shown, to_integer, to_number
 from memdet.data.limits import MAX_CLASSES
 from memdet.data.problems import LabelError
 
 PLACE_FORMAT = "annotations[{}] of {image}"
+XYWHA_ABS = 4  # detectron2's BoxMode for a centre, a size, and an angle in degrees that turns anticlockwise
 
 
 def read(splits: Mapping[str, Iterable[Any]], classes: Sequence[str] | None, name: str, collector: Collector) -> None:
+    """Read the records of each split. `name` is the dataset's, and stands for the label file in messages."""
     with collector.reading(name):
         for number, class_name in enumerate(classes or ()):
             if collector.class_id(class_name) != number:
@@ -23,13 +26,10 @@ def read(splits: Mapping[str, Iterable[Any]], classes: Sequence[str] | None, nam
     for split, records in splits.items():
         for number, record in enumerate(records):
             with collector.reading(name, f"{split} record {number}"):
-                _read_record(record, split, name, collector, classes is not None)
+                _read_record(record, split, name, collector, has_names=classes is not None)
     if classes is None and collector.classes:
         collector.report("unnamed-classes", name, "pass classes=[...] to register_dataset to name them.")
-        numbers = Counter(map(int, collector.objects[1::9]))
-        if (stray := first_stray(numbers)) in numbers:
-            image = collector.images[int(collector.objects[9 * collector.objects[1::9].index(stray)])]
-            collector.report("bad-label", name, f"{image.path} has category_id {stray}, far from the usual numbers.")
+        _report_stray_class(name, collector)
 
 
 def _read_record(record: Any, split: str, name: str, collector: Collector, has_names: bool) -> None:
@@ -38,24 +38,34 @@ def _read_record(record: Any, split: str, name: str, collector: Collector, has_n
     annotations = record.get("annotations") or []
     if not isinstance(annotations, list | tuple) or not all(isinstance(entry, Mapping) for entry in annotations):
         raise LabelError(f"`annotations` is {shown(annotations)}, but must be a list of dicts.")
+
     path = os.path.abspath(record["file_name"])
-    size = (record.get("width"), record.get("height")) if "width" in record else None
-    image = collector.add_image(path, (split,), name, size, _plain(record.get("image_id")))
+    size = None
+    if "width" in record:
+        size = record["width"], record.get("height")
+    image = collector.add_image(path, (split,), name, size, plain(record.get("image_id")))
     for place, entry in enumerate(annotations):
         with collector.reading(name, PLACE_FORMAT.format(place, image=path)):
-            mode = entry.get("bbox_mode", XYXY_ABS)
-            if mode not in (XYXY_ABS, XYWH_ABS):
-                message = f"bbox_mode is {shown(mode)}, not XYXY_ABS (0) or XYWH_ABS (1). {UNSUPPORTED_ADVICE}"
-                raise LabelError(message, "unsupported-label")
-            collector.add_object(
-                image,
-                _class_id(entry.get("category_id"), collector, has_names),
-                place,
-                corners(_plain(entry.get("bbox")), from_size=mode == XYWH_ABS),
-                _plain(entry.get("segmentation")),
-                crowd_of(entry),
-                stated_area(entry.get("area")),
-            )
+            shape = _shape(entry)
+            class_id = _class_id(entry.get("category_id"), collector, has_names)
+            collector.add_object(image, class_id, place, shape, crowd_of(entry), stated_area(entry))
+
+
+def _shape(entry: Mapping[str, Any]) -> Shape:
+    mode = entry.get("bbox_mode", XYXY_ABS)
+    if mode in (XYXY_ABS, XYWH_ABS):
+        return shape_of(entry, bbox_has_size=mode == XYWH_ABS)
+    if mode != XYWHA_ABS:
+        message = f"bbox_mode is {shown(mode)}, but must be XYXY_ABS (0), XYWH_ABS (1) or XYWHA_ABS (4)."
+        raise LabelError(message, "unsupported-label")
+
+    bbox = plain(entry.get("bbox"))
+    if not isinstance(bbox, list | tuple) or len(bbox) != 5:
+        raise LabelError(f"bbox is {shown(bbox)}, but XYWHA_ABS needs a centre, a width, a height and an angle.")
+    x, y, width, height, anticlockwise_degrees = (to_number(value, "a value of bbox") for value in bbox)
+    shape = oriented_box(turned_corners(centred_box(x, y, width, height), -anticlockwise_degrees))
+    shape.segmentation = plain(entry.get("segmentation"))
+    return shape
 
 
 def _class_id(value: Any, collector: Collector, has_names: bool) -> int:
@@ -66,6 +76,12 @@ def _class_id(value: Any, collector: Collector, has_names: bool) -> int:
     return collector.numbered_class(number)
 
 
-def _plain(value: Any) -> Any:
-    """Turn an array or a tensor into Python's own types."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def _report_stray_class(name: str, collector: Collector) -> None:
+    """Without names, one mistyped number would add thousands of classes."""
+    rows = collector.object_rows()
+    counts = Counter(rows["class_id"].astype(int).tolist())
+    stray = first_stray(counts)
+    if stray in counts:
+        first = rows[rows["class_id"] == stray][0]
+        image = collector.images[int(first["image"])]
+        collector.report("bad-label", name, f"{image.path} has category_id {stray}, far from the usual numbers.")

@@ -18,7 +18,6 @@ KNOWN = (
     (".txt", r"\A\s*(-?\d+,){7}\d+,?\s*$", "VisDrone's", BY_ULTRALYTICS),
     (".txt", rf"\A\s*\d+,-?\d+(,{N}){{4}},[01](,{N}){{2,3}}\s*$", "MOT's tracking", DATUMARO),
     (".txt", rf"\A\s*[A-Za-z]\S*( +{N}){{14,15}}\s*$", "KITTI's", DATUMARO),
-    (".txt", r"\A\s*imagesource:", "DOTA's", "Its boxes are oriented. For upright ones around them: " + AS_CSV),
     (".txt", r"\A\s*\S+\.jpg\s+\d+\s+(\d+ ){9}\d", "WIDER FACE's", DATUMARO),
     (".txt", r"\A\s*[^\n]{1,500}\.\w{3,4} (\d+,){4}\d+\b", "Keras YOLO's", "Export it as COCO. Or: " + AS_CSV),
     (".txt", r"\A\s*(-?\d+, ?){8}[^\d\s]", "ICDAR's", "Its boxes are oriented. For upright ones: " + AS_CSV),

@@ -76,7 +76,7 @@ def test_a_lookup_resolves_other_names_and_unnamed_classes_are_numbered():
         (None, "must return a list of records"),
         ([{"image": "a.png"}], "train record 0: a record is a dict with `file_name`"),
         (one_record(category_id=2), r"a\.png: category_id is 2, but must lie between 0 and 1"),
-        (one_record(bbox_mode=4), "bbox_mode is 4"),
+        (one_record(bbox_mode=2), "bbox_mode is 2"),
     ],
 )
 def test_a_functions_mistakes_are_named(result, message):

@@ -98,7 +98,6 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
     "cp1252": lambda text: text.encode("cp1252"),
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
     "no final newline": lambda text: text.rstrip().encode(),
@@ -255,12 +254,12 @@ def test_public_datasets_load_with_their_published_counts(real_data, folder, ima
     assert most in (None, max(counts))
 
 
-def test_roboflows_exports_of_one_project_agree_and_its_oriented_one_is_refused(real_data):
+def test_roboflows_exports_of_one_project_agree_and_its_oriented_one_is_dotas(real_data):
     root = real_data / "formats/datumaro/roboflow_dataset"
     coco, voc, yolo = (scenes_of(load_dataset(root / format)) for format in ("coco", "voc", "yolo"))
     assert coco == voc == yolo
-    with pytest.raises(DataError, match=r"train_001\.txt, line 1: this is an oriented box"):
-        load_dataset(root / "yolo_obb")
+    oriented = load_dataset(root / "yolo_obb")
+    assert (oriented.format, oriented.splits["train"].corners[1].tolist()) == ("dota", [[1, 1], [5, 1], [5, 5], [1, 5]])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tool_exports import EXPORTS, create_ml_entry, csv_text, studio_task
 
 from memdet import load_dataset
 from memdet.data.checks.labels import check_dataset
-from memdet.data.formats import READERS
+from memdet.data.formats.registry import FORMATS
 from memdet.data.options import CHOICES
 from memdet.errors import DataError
 
@@ -17,7 +17,7 @@ every_export = pytest.mark.parametrize("export", EXPORTS)
 
 
 def test_every_reader_can_be_named():
-    assert CHOICES["format"] == ("auto", *READERS)
+    assert CHOICES["format"] == ("auto", *FORMATS)
 
 
 @pytest.mark.parametrize("format", WRITERS)
@@ -62,7 +62,6 @@ def test_a_file_over_its_limit_is_refused_unread(tmp_path, format, name, mebibyt
     [
         ("annotations/a.txt", "20,10,40,20,1,4,0,0\n5,5,9,9,0,0,0,0\n", "VisDrone"),
         ("label_2/a.txt", "Car 0.00 0 -1.5 20.0 10.0 60.0 30.0 1.5 1.6 3.9 1.0 1.7 20.0 -1.5\r\n", "KITTI"),
-        ("labelTxt/a.txt", "imagesource:GoogleEarth\ngsd:0.1\n1 2 9 2 9 8 1 8 ship 0\n", "DOTA"),
         ("gt/gt.txt", "1,1,912,484,97,109,0,7,1\n", "MOT"),
         ("_annotations.txt", "a.png 1,2,9,8,0 3,4,9,9,1\n", "Keras YOLO"),
         ("boxes.csv", "ImageID,Source,LabelName,Confidence,XMin,XMax,YMin,YMax\na,x,/m/01,1,0,1,0,1\n", "Open Images"),

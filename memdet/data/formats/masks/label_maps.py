@@ -8,10 +8,10 @@ from typing import Any
 
 from memdet.data.formats.masks.pixels import packed
 from memdet.data.formats.shared.class_lists import name_lists
-from memdet.data.formats.shared.collector import Collector, class_name
+from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.text import read_json, read_lines, read_text, unreadable
 from memdet.data.formats.shared.tree import Tree, folded, stem_of
-from memdet.data.formats.shared.values import shown, to_integer
+from memdet.data.formats.shared.values import class_name, shown, to_integer
 from memdet.data.formats.table.columns import DELIMITERS, csv_rows, key_of
 from memdet.data.formats.yolo import config as yolo_config
 from memdet.data.problems import LabelError

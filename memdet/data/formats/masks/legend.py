@@ -46,9 +46,9 @@ class Legend:
         self.by_colour = self._goes_by_colour(masks)
         files = [{self._key(mask, value) for value in mask.counts} for mask in masks]
         keys = set().union(*files)
-        self.ground = WHITE if self.by_colour and BLACK not in keys and WHITE in keys else 0
+        self.background_key = WHITE if self.by_colour and BLACK not in keys and WHITE in keys else 0
         self.voids = set() if self.by_colour else self._voids(files)
-        self.keys = sorted(keys - self.voids - {self.ground})  # of the objects
+        self.keys = sorted(keys - self.voids - {self.background_key})  # of the objects
         # Some tools write an object as 1 and others as 255, and a dataset may have files from both.
         self.is_binary = len(self.keys) <= 1 or (not self.by_colour and set(self.keys) <= {1, *VOID_NUMBERS})
         self.names = self._names() if label_map else {}
@@ -66,7 +66,7 @@ class Legend:
     def name_of(self, key: int) -> str:
         if key in self.names:
             return self._plain_meaning(self.names[key], key)
-        if key == self.ground:
+        if key == self.background_key:
             return BACKGROUND
         if key in self.voids or (self.by_colour and key == _voc_colour(255)):
             return VOID
@@ -82,13 +82,13 @@ class Legend:
     def is_object(self, mask: MaskValues, value: int) -> bool:
         """For masks that number objects, and not classes."""
         key = self._key(mask, value)
-        return key != self.ground and key not in self.voids
+        return key != self.background_key and key not in self.voids
 
-    def ground_share(self, masks: Sequence[MaskValues]) -> float:
+    def background_share(self, masks: Sequence[MaskValues]) -> float:
         pixels: Counter[bool] = Counter()
         for mask in masks:
             for value, count in mask.counts.items():
-                pixels[self._key(mask, value) == self.ground] += count
+                pixels[self._key(mask, value) == self.background_key] += count
         return pixels[True] / max(pixels.total(), 1)
 
     def _key(self, mask: MaskValues, value: int) -> int:

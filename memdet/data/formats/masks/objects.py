@@ -1,44 +1,53 @@
-"""From masks to objects: one for each connected region of a class, or one for each number in a mask of instances."""
+"""From masks to objects.
+
+In a *mask of classes*, each value stands for a class, and each connected region is one object. In a *mask of
+instances*, each value is one object.
+"""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-from memdet.data.formats.masks.files import IMAGE_WORD, MASK_ENDING, MASK_WORD
 from memdet.data.formats.masks.label_maps import LabelMap
 from memdet.data.formats.masks.legend import BACKGROUND, UNNAMED, VOID, Legend
 from memdet.data.formats.masks.pixels import MaskValues, Values, read_mask
+from memdet.data.formats.masks.regions import (
+    Found,
+    connected_regions,
+    crops_by_class,
+    crops_by_value,
+    require_few_enough,
+    void_regions,
+)
 from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.mask_names import IMAGE_WORD, MASK_ENDING, MASK_WORD
 from memdet.data.formats.shared.split_names import SPLIT_WORDS, words_of
 from memdet.data.formats.shared.tree import MaskFile, folded
-from memdet.data.limits import MAX_OBJECTS_PER_IMAGE
 from memdet.data.problems import LabelError
 from memdet.structures import MaskCrop
 
-Found = tuple[str, MaskCrop]  # an object's class and mask
+Size = tuple[int, int]  # width and height
 
 INSTANCE_WORD = re.compile(r"inst|instances?|objects?|segmentationobject\w*")
+COLOUR_WORDS = frozenset({"color", "colour", "colored", "coloured", "rgb"})
 NUMBERING = re.compile(r"(v|obj)?\d+(st|nd|rd|th)?|[\da-f]{16,}")  # a count, a version or a hash
-EIGHT_NEIGHBOURS = np.ones((3, 3), np.bool_)
-THINNEST_VOID = 9  # pixels; VOC's line of void around each object has 5, and is no region to ignore
 IDS_PER_CLASS = 1000  # Cityscapes and MOTS number an object as its class times this, plus a count
 FILES_SAMPLED = 20
 MAX_THREADS = 8
 
 
-@dataclass
-class _Group:
+@dataclass(eq=False)
+class MaskGroup:
     """Masks of one kind that share a label map."""
 
     legend: Legend
     are_instances: bool
-    labels: dict[str, str] = field(default_factory=dict)  # the class of each binary mask whose path names one
+    classes_in_paths: dict[str, str] = field(default_factory=dict)  # by mask, for binary masks such as masks/cat/a.png
 
 
 class MaskObjects:
@@ -47,224 +56,231 @@ class MaskObjects:
     def __init__(self, masks: Sequence[MaskFile], maps: dict[str, LabelMap | None], collector: Collector) -> None:
         """`maps` has the label map of each folder of masks."""
         self.collector = collector
-        with_plain = {mask.image for mask in masks if not _is_for_show(mask) and not _names_instances(mask)} - {None}
-        masks = [mask for mask in masks if not _is_for_show(mask) or mask.image not in with_plain]
-        self.values: dict[str, MaskValues] = {}
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:  # decoding releases the GIL
-            for mask, result in zip(masks, pool.map(_survey, masks), strict=True):
-                if isinstance(result, LabelError):
-                    collector.report_error(result, mask.path)
-                else:
-                    self.values[mask.path] = result
+        masks = _without_coloured_copies(masks)
+        self.values = _summarise(masks, collector)  # by path, of the masks that can be read
+        self.groups: dict[str, MaskGroup] = {}  # by path
+
         members: dict[tuple[str, bool], list[MaskFile]] = defaultdict(list)
         for mask in masks:
             if mask.path in self.values:
                 label_map = maps[os.path.dirname(mask.path)]
-                members[label_map.path if label_map else "", _names_instances(mask)].append(mask)
-        self.groups: dict[str, _Group] = {}
-        for (_, are_named_instances), own in members.items():
-            group = self._group(own, maps[os.path.dirname(own[0].path)], are_named_instances)
-            self.groups |= {mask.path: group for mask in own}
+                map_path = label_map.path if label_map else ""
+                members[map_path, _is_named_as_instances(mask)].append(mask)
+        for (_, are_named_as_instances), own in members.items():
+            group = self._group(own, maps[os.path.dirname(own[0].path)], are_named_as_instances)
+            for mask in own:
+                self.groups[mask.path] = group
 
-    def of_image(self, masks: Sequence[MaskFile]) -> tuple[list[Found], tuple[int, int]]:
-        """Return the objects in one image's masks, and the masks' width and height."""
+    def of_image(self, masks: Sequence[MaskFile]) -> tuple[list[Found], Size]:
+        """Return the objects in the masks of one image, and the masks' size."""
         masks = sorted(masks, key=lambda mask: mask.path)
-        instances = [mask for mask in masks if self.groups[mask.path].are_instances]
-        classes = [mask for mask in masks if not self.groups[mask.path].are_instances]
-        if instances:
-            found, size = self._numbered(instances[0], next(iter(classes), None))
+        of_instances = [mask for mask in masks if self.groups[mask.path].are_instances]
+        of_classes = [mask for mask in masks if not self.groups[mask.path].are_instances]
+        if of_instances:
+            found, size = self._instances(of_instances[0], next(iter(of_classes), None))
         else:
-            found, size = self._by_class(classes)
-        if len(found) > MAX_OBJECTS_PER_IMAGE:
-            raise _too_many(len(found))
+            found, size = self._regions_of_classes(of_classes)
+        require_few_enough(len(found))
         return found, size
 
     def has_instances(self, masks: Sequence[MaskFile]) -> bool:
         return any(self.groups[mask.path].are_instances for mask in masks)
 
-    def _group(self, masks: list[MaskFile], label_map: LabelMap | None, are_named_instances: bool) -> _Group:
+    def _group(self, masks: list[MaskFile], label_map: LabelMap | None, are_named_as_instances: bool) -> MaskGroup:
         values = [self.values[mask.path] for mask in masks]
         legend = Legend(values, label_map)
         if legend.is_binary:
-            labels = {mask.path: _label_in(mask) for mask in masks}
-            if len(set(labels.values()) - {""}) > 1 or set(labels.values()) <= set(legend.classes):
-                return _Group(Legend(values, None), False, labels)
-            if not are_named_instances:
-                return _Group(legend, False)
-        if are_named_instances:
+            classes_in_paths = {mask.path: _class_in_path(mask) for mask in masks}
+            names = set(classes_in_paths.values())
+            if len(names - {""}) > 1 or names <= set(legend.classes):
+                return MaskGroup(Legend(values, None), are_instances=False, classes_in_paths=classes_in_paths)
+            if not are_named_as_instances:
+                return MaskGroup(legend, are_instances=False)
+        if are_named_as_instances:
             # A label map's colours and numbers are those of classes, even where an instance has the same.
             numbering = Legend(values, None)
-            numbering.label_map, numbering.names = legend.label_map, legend.names
-            return _Group(numbering, True)
+            numbering.label_map = legend.label_map
+            numbering.names = legend.names
+            return MaskGroup(numbering, are_instances=True)
         if label_map:
-            named = [key for key in legend.keys if key in legend.names]
-            is_coded = bool(legend.keys) and all(key // IDS_PER_CLASS in legend.names for key in legend.keys)
-            is_coded = is_coded and not legend.by_colour and max(legend.keys) >= IDS_PER_CLASS
-            has_one_class = len(legend.classes) == 1 and not label_map.by_colour
-            return _Group(legend, len(named) < len(legend.keys) and (has_one_class or is_coded))
-        return _Group(legend, self._count_objects(masks, legend))
+            return MaskGroup(legend, are_instances=_outnumber_their_map(legend, label_map))
+        return MaskGroup(legend, are_instances=self._look_like_instances(masks, legend))
 
-    def _count_objects(self, masks: list[MaskFile], legend: Legend) -> bool:
-        """Whether the values of masks with no label map number their objects: each is one region, and they count up."""
+    def _look_like_instances(self, masks: list[MaskFile], legend: Legend) -> bool:
+        """Judge masks that have no label map. Instances are numbered afresh in each file, and each is one region."""
         summaries = [self.values[mask.path] for mask in masks]
-        used = [[value for value in each.counts if legend.is_object(each, value)] for each in summaries]
-        counts = set(map(len, used)) - {0}
-        count_up = all(values == list(range(1, len(values) + 1)) for values in used)
-        is_deep = any(each.kind == "deep" for each in summaries)
-        are_colours_fresh = legend.by_colour and len(legend.keys) > max(0.9 * sum(map(len, used)), FILES_SAMPLED)
-        if not (is_deep or are_colours_fresh or (count_up and len(counts) > 2)):
-            return False
-        if is_deep and (count_up or max(legend.keys) > 255):
-            return True
-        regions = []
-        for mask in masks[:: max(len(masks) // FILES_SAMPLED, 1)]:
-            pixels, summary = read_mask(mask.path)
-            crops = (crop for value, crop in _crops(pixels, summary) if legend.is_object(summary, value))
-            regions += [len(_regions(crop)) for crop in crops]
-        return regions.count(1) >= 0.8 * len(regions)
+        values_by_file = [[value for value in each.counts if legend.is_object(each, value)] for each in summaries]
+        count_up = all(values == list(range(1, len(values) + 1)) for values in values_by_file)
+        counts_vary = len(set(map(len, values_by_file)) - {0}) > 2
+        have_16_bits = any(each.kind == "deep" for each in summaries)
+        value_count = sum(map(len, values_by_file))
+        colours_rarely_repeat = legend.by_colour and len(legend.keys) > max(0.9 * value_count, FILES_SAMPLED)
 
-    def _by_class(self, masks: list[MaskFile]) -> tuple[list[Found], tuple[int, int]]:
-        """An image may have several masks if each is binary: one for each class, or for each object."""
-        first = self.groups[masks[0].path]
-        used = [mask for mask in masks if self.groups[mask.path] is first] if first.legend.is_binary else masks[:1]
-        if len({first.labels.get(mask.path) for mask in used}) < 2:  # then other folders hold other versions
-            used = [mask for mask in used if os.path.dirname(mask.path) == os.path.dirname(used[0].path)]
-        files_per_class = Counter(first.labels.get(mask.path) for mask in used)
-        for mask in sorted(set(masks) - set(used)):
-            self.collector.report("ignored-file", mask.path, f"the image's mask is {used[0].path}.")
+        if have_16_bits and (count_up or max(legend.keys) > 255):
+            return True
+        if have_16_bits or colours_rarely_repeat or (count_up and counts_vary):
+            return _most_values_are_one_region(masks, legend)
+        return False
+
+    def _regions_of_classes(self, masks: list[MaskFile]) -> tuple[list[Found], Size]:
+        group = self.groups[masks[0].path]
+        used = self._masks_to_use(masks, group)
+        files_per_class = Counter(group.classes_in_paths.get(mask.path) for mask in used)
         found: list[Found] = []
         sizes = set()
         for mask in used:
             pixels, summary = read_mask(mask.path)
-            sizes.add(pixels.shape[::-1])
-            label = first.labels.get(mask.path)
-            is_one_object = files_per_class[label] > 1
-            for name, crop in _by_meaning(pixels, summary, first.legend).items():
+            sizes.add(_size_of(pixels))
+            class_in_path = group.classes_in_paths.get(mask.path)
+            for name, crop in crops_by_class(pixels, summary, group.legend).items():
                 if name == VOID:
-                    found += _void_regions(crop)
+                    found += void_regions(crop)
+                elif files_per_class[class_in_path] > 1:  # there is a file for each object
+                    found.append(Found(class_in_path or name, crop))
                 else:
-                    found += [(label or name, region) for region in ([crop] if is_one_object else _regions(crop))]
+                    found += [Found(class_in_path or name, region) for region in connected_regions(crop)]
         if len(sizes) > 1:
             raise LabelError("the masks of its image have different sizes.")
         return found, sizes.pop()
 
-    def _numbered(self, instances: MaskFile, classes: MaskFile | None) -> tuple[list[Found], tuple[int, int]]:
-        pixels, summary = read_mask(instances.path)
-        legend = self.groups[instances.path].legend
-        crops = [(value, crop) for value, crop in _crops(pixels, summary) if legend.is_object(summary, value)]
-        if classes is None:
-            found = [(_class_of_number(value, legend, instances), crop) for value, crop in crops]
-            voids = [crop for value, crop in _crops(pixels, summary) if value in legend.voids]
+    def _masks_to_use(self, masks: list[MaskFile], group: MaskGroup) -> list[MaskFile]:
+        """An image may have several masks if each is binary: one for each class, or one for each object."""
+        used = masks[:1]
+        if group.legend.is_binary:
+            used = [mask for mask in masks if self.groups[mask.path] is group]
+        if len({group.classes_in_paths.get(mask.path) for mask in used}) < 2:  # then other folders hold other versions
+            folder = os.path.dirname(used[0].path)
+            used = [mask for mask in used if os.path.dirname(mask.path) == folder]
+        for mask in sorted(set(masks) - set(used)):
+            self.collector.report("ignored-file", mask.path, f"the image's mask is {used[0].path}.")
+        return used
+
+    def _instances(self, of_instances: MaskFile, of_classes: MaskFile | None) -> tuple[list[Found], Size]:
+        pixels, summary = read_mask(of_instances.path)
+        legend = self.groups[of_instances.path].legend
+        crops = crops_by_value(pixels, summary)
+        instances = {value: crop for value, crop in crops.items() if legend.is_object(summary, value)}
+        if of_classes is None:
+            found = [Found(_class_of_number(value, legend, of_instances), crop) for value, crop in instances.items()]
+            voids = [crop for value, crop in crops.items() if value in legend.voids]
         else:
-            class_pixels, class_summary = read_mask(classes.path)
+            class_pixels, class_summary = read_mask(of_classes.path)
             if class_pixels.shape != pixels.shape:
-                raise LabelError(f"{instances.path} and {classes.path} have different sizes.")
-            class_legend = self.groups[classes.path].legend
-            found = [(_commonest(crop, class_pixels, class_summary, class_legend), crop) for _, crop in crops]
-            voids = [
-                crop for name, crop in _by_meaning(class_pixels, class_summary, class_legend).items() if name == VOID
-            ]
-        objects = [(name, crop) for name, crop in found if name not in (BACKGROUND, VOID)]
-        return objects + [region for crop in voids for region in _void_regions(crop)], pixels.shape[::-1]
+                raise LabelError(f"{of_instances.path} and {of_classes.path} have different sizes.")
+            class_legend = self.groups[of_classes.path].legend
+            found = []
+            for crop in instances.values():
+                found.append(Found(_commonest_class(crop, class_pixels, class_summary, class_legend), crop))
+            by_class = crops_by_class(class_pixels, class_summary, class_legend)
+            voids = [crop for name, crop in by_class.items() if name == VOID]
+
+        found = [each for each in found if each.name not in (BACKGROUND, VOID)]
+        for crop in voids:
+            found += void_regions(crop)
+        return found, _size_of(pixels)
 
 
-def _survey(mask: MaskFile) -> MaskValues | LabelError:
-    try:
-        return read_mask(mask.path)[1]
-    except LabelError as error:
-        return error
+def _size_of(pixels: Values) -> Size:
+    height, width = pixels.shape
+    return width, height
 
 
-def _words(mask: MaskFile) -> list[str]:
+def _summarise(masks: Sequence[MaskFile], collector: Collector) -> dict[str, MaskValues]:
+    def summary_or_error(mask: MaskFile) -> MaskValues | LabelError:
+        try:
+            return read_mask(mask.path)[1]
+        except LabelError as error:
+            return error
+
+    summaries = {}
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:  # decoding releases the GIL
+        for mask, result in zip(masks, pool.map(summary_or_error, masks), strict=True):
+            if isinstance(result, LabelError):
+                collector.report_error(result, mask.path)
+            else:
+                summaries[mask.path] = result
+    return summaries
+
+
+def _without_coloured_copies(masks: Sequence[MaskFile]) -> list[MaskFile]:
+    """Datasets such as Cityscapes have a second mask of each image in colour, for people to look at."""
+    plain = [mask for mask in masks if not _is_named_as_coloured(mask) and not _is_named_as_instances(mask)]
+    images_with_plain_mask = {mask.image for mask in plain if mask.image}
+    return [mask for mask in masks if not _is_named_as_coloured(mask) or mask.image not in images_with_plain_mask]
+
+
+def _words_in_path(mask: MaskFile) -> list[str]:
     return [word for text in mask.words for word in words_of(text)]
 
 
-def _names_instances(mask: MaskFile) -> bool:
-    return any(map(INSTANCE_WORD.fullmatch, _words(mask)))
+def _is_named_as_instances(mask: MaskFile) -> bool:
+    return any(map(INSTANCE_WORD.fullmatch, _words_in_path(mask)))
 
 
-def _is_for_show(mask: MaskFile) -> bool:
-    """Whether its name marks it as a second, coloured copy of a mask."""
-    return not {"color", "colour", "colored", "coloured", "rgb"}.isdisjoint(_words(mask))
+def _is_named_as_coloured(mask: MaskFile) -> bool:
+    return not COLOUR_WORDS.isdisjoint(_words_in_path(mask))
 
 
-def _label_in(mask: MaskFile) -> str:
+def _class_in_path(mask: MaskFile) -> str:
     """Return the class in `masks/cat/a.png`, `cat_masks/a.png` or `a_cat.png`."""
-    return "_".join(filter(_may_be_class, mask.words)) if mask.image else ""
+    if not mask.image:
+        return ""
+    return "_".join(filter(_may_be_class, mask.words))
 
 
 def _may_be_class(text: str) -> bool:
     if NUMBERING.fullmatch(folded(text)):
         return False
     words = words_of(text) if text.isascii() else [text]
-    return not all(
-        word in (*SPLIT_WORDS, "ground") or any(kind.fullmatch(word) for kind in (MASK_WORD, MASK_ENDING, IMAGE_WORD))
-        for word in words
-    )
+    return not all(map(_is_word_of_layout, words))
+
+
+def _is_word_of_layout(word: str) -> bool:
+    if word in SPLIT_WORDS or word == "ground":  # as in `ground_truth`
+        return True
+    return any(pattern.fullmatch(word) for pattern in (MASK_WORD, MASK_ENDING, IMAGE_WORD))
+
+
+def _outnumber_their_map(legend: Legend, label_map: LabelMap) -> bool:
+    """Whether the masks have values that the label map does not name, because they number instances."""
+    if all(key in legend.names for key in legend.keys):
+        return False
+    has_one_class = len(legend.classes) == 1 and not label_map.by_colour
+    thousands_are_classes = all(key // IDS_PER_CLASS in legend.names for key in legend.keys)
+    return has_one_class or (thousands_are_classes and not legend.by_colour and max(legend.keys) >= IDS_PER_CLASS)
+
+
+def _most_values_are_one_region(masks: list[MaskFile], legend: Legend) -> bool:
+    region_counts = []
+    step = max(len(masks) // FILES_SAMPLED, 1)
+    for mask in masks[::step]:
+        pixels, summary = read_mask(mask.path)
+        for value, crop in crops_by_value(pixels, summary).items():
+            if legend.is_object(summary, value):
+                region_counts.append(len(connected_regions(crop)))
+    return region_counts.count(1) >= 0.8 * len(region_counts)
 
 
 def _class_of_number(value: int, legend: Legend, mask: MaskFile) -> str:
+    """Return the class of an instance, where there is no mask of classes to tell."""
     if len(legend.classes) == 1:
         return legend.classes[0]
-    # Plain counts reach the thousands too, but without gaps.
-    is_coded = not legend.by_colour and legend.keys[-1] >= max(IDS_PER_CLASS, 2 * len(legend.keys))
-    if is_coded and legend.classes:
-        return legend.name_of(value // IDS_PER_CLASS or value)
-    if is_coded and _names_instances(mask):
-        return str(value // IDS_PER_CLASS or value)
+    # Plain counts reach the thousands too, but they do so without gaps.
+    thousands_are_classes = not legend.by_colour and legend.keys[-1] >= max(IDS_PER_CLASS, 2 * len(legend.keys))
+    class_number = value // IDS_PER_CLASS or value
+    if thousands_are_classes and legend.classes:
+        return legend.name_of(class_number)
+    if thousands_are_classes and _is_named_as_instances(mask):
+        return str(class_number)
     if legend.classes:
         raise LabelError("the mask numbers objects, and no mask of classes says which class each has.")
     return UNNAMED
 
 
-def _commonest(crop: MaskCrop, pixels: Values, summary: MaskValues, legend: Legend) -> str:
-    """Return the class that most of an object's pixels have."""
+def _commonest_class(crop: MaskCrop, class_pixels: Values, summary: MaskValues, legend: Legend) -> str:
+    """Return the class that most of an instance's pixels have in the mask of classes."""
     height, width = crop.pixels.shape
-    values, counts = np.unique(pixels[crop.top :, crop.left :][:height, :width][crop.pixels], return_counts=True)
+    window = class_pixels[crop.top : crop.top + height, crop.left : crop.left + width]
+    values, counts = np.unique(window[crop.pixels], return_counts=True)
     names = [legend.meaning(summary, value) for value in values[np.argsort(-counts)].tolist()]
     return next((name for name in names if name not in (BACKGROUND, VOID)), BACKGROUND)
-
-
-def _crops(pixels: Values, summary: MaskValues) -> Iterator[tuple[int, MaskCrop]]:
-    """Yield each value with the pixels that have it."""
-    values = sorted(summary.counts)
-    return zip(values, _labelled_crops(np.searchsorted(values, pixels) + 1, 0, 0), strict=True)
-
-
-def _by_meaning(pixels: Values, summary: MaskValues, legend: Legend) -> dict[str, MaskCrop]:
-    """Return the pixels of each class, and of VOID. Several values may stand for one."""
-    values = sorted(summary.counts)
-    meanings = [legend.meaning(summary, value) for value in values]
-    names = [name for name in dict.fromkeys(meanings) if name != BACKGROUND]
-    numbers = np.array([names.index(name) + 1 if name in names else 0 for name in meanings], np.int32)
-    return dict(zip(names, _labelled_crops(numbers[np.searchsorted(values, pixels)], 0, 0), strict=True))
-
-
-def _regions(crop: MaskCrop) -> list[MaskCrop]:
-    from scipy import ndimage
-
-    labels, count = ndimage.label(crop.pixels, EIGHT_NEIGHBOURS)
-    if count > MAX_OBJECTS_PER_IMAGE:
-        raise _too_many(count)
-    return list(_labelled_crops(labels, crop.left, crop.top))
-
-
-def _labelled_crops(labels: NDArray[np.integer], left: int, top: int) -> Iterator[MaskCrop]:
-    """Yield the pixels of each label from 1 up, where `labels` lies at `left` and `top` of the image."""
-    from scipy import ndimage
-
-    for label, (rows, columns) in enumerate(ndimage.find_objects(labels), 1):
-        yield MaskCrop(left + columns.start, top + rows.start, labels[rows, columns] == label)
-
-
-def _void_regions(crop: MaskCrop) -> list[Found]:
-    """A region is ignored by its box, so lines and frames of void, whose boxes hold objects, are left as background."""
-    from scipy import ndimage
-
-    core = ndimage.minimum_filter(crop.pixels, THINNEST_VOID, mode="constant")
-    thick = MaskCrop(crop.left, crop.top, ndimage.maximum_filter(core, THINNEST_VOID, mode="constant"))
-    return [(VOID, region) for region in _regions(thick) if region.pixels.mean() >= 0.5]
-
-
-def _too_many(count: int) -> LabelError:
-    return LabelError(f"the mask has {count:,} regions, and the limit is {MAX_OBJECTS_PER_IMAGE:,}.", "over-limit")

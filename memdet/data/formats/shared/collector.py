@@ -1,58 +1,79 @@
-"""Where every format's reader puts what it finds. `repairs.finish` turns it into records."""
+"""The `Collector`, to which every reader hands the images, objects and problems that it finds.
 
-import math
-import re
-import unicodedata
+A reader only translates its format. Clipping boxes, checking masks and forming splits is the same for all formats, and
+is done afterwards by `memdet.data.repairs`.
+"""
+
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from memdet.data.annotations import rle
 from memdet.data.annotations.records import SourceIds
-from memdet.data.formats.shared.values import shown, to_integer, to_number
+from memdet.data.formats.shared.shapes import Shape, is_pair
+from memdet.data.formats.shared.values import class_name, shown, to_integer, to_number
 from memdet.data.images.reading import ImageError, read_header, upright_size
 from memdet.data.limits import MAX_CLASSES, MAX_PIXELS
 from memdet.data.options import DEFAULTS, DatasetOptions
 from memdet.data.problems import LabelError, Problem
 
-NO_BOX = (math.nan,) * 4  # to be taken from the mask
-IGNORED = 2  # as an object's `crowd`: a region to ignore, even where crowds are read as objects
-INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")  # colour codes and control characters
-UNSUPPORTED_ADVICE = "memdet trains on upright boxes and masks."
+# The values of an object's `crowd`. An IGNORED region is left alone even where crowds are read as objects.
+ORDINARY = 0
+CROWD = 1
+IGNORED = 2
+
+UNSUPPORTED_ADVICE = "memdet trains on boxes, oriented boxes and masks."
+
+# The rows of the collector's flat arrays.
+OBJECT_ROW = np.dtype(
+    [("image", "f8"), ("class_id", "f8"), ("place", "f8"), ("crowd", "f8"), ("area", "f8"), ("box", "f8", 4)]
+)
+CORNERS_ROW = np.dtype([("object", "f8"), ("corners", "f8", (4, 2))])
+POLYGON_ROW = np.dtype([("object", "i8"), ("length", "i8")])  # the length counts x and y apart
+RLE_ROW = np.dtype([("object", "i8"), ("size", "i8", 2)])  # height and width
 
 
 @dataclass(slots=True)
 class ImageEntry:
     path: str
-    splits: Sequence[str]  # none if the data does not say
-    width: int  # 0 if unknown
+    splits: Sequence[str]  # empty if the dataset does not say
+    width: int  # 0 if it is unknown
     height: int
     label_file: str
     image_id: Any = None
     source_ids: SourceIds | None = None
-    orientation: int = 0  # the EXIF tag, if the size is the upright one from the image and not from its labels
+    orientation: int = 0  # the EXIF tag, if the size was read from the image; 0 if the labels stated the size
 
 
 class Collector:
-    """Images, objects and problems as read. Objects go straight into arrays, as there can be millions."""
+    """The images, objects and problems of one dataset, as they were read.
+
+    Objects go straight into flat arrays, since there can be millions. The `*_rows` methods give NumPy views of these
+    arrays. Python cannot add to an array while a view of it exists, so a reader must not keep one.
+    """
 
     def __init__(self, place_format: str = "line {}", options: DatasetOptions = DEFAULTS) -> None:
-        self.place_format = place_format  # words an object's `place`
+        self.place_format = place_format  # turns an object's `place` into words for a message
         self.options = options
         self.problems: list[Problem] = []
         self.classes: dict[str, int] = {}
-        self.class_order: list[str] | None = None  # for formats that declare none: these first, the rest sorted
+        # For formats in which each label names its class: these classes come first, and the rest are sorted.
+        self.class_order: list[str] | None = None
+        self.in_fractions = False  # whether the labels were shares of the image's size, and not pixels
         self.images: list[ImageEntry] = []
-        self.objects = array("d")  # per object: image, class, place, crowd, area, x0, y0, x1, y1
-        self.coordinates = array("d")
-        self.polygons = array("q")  # per polygon: its object, its length
-        self.rles: list[bytes] = []
-        self.rle_places = array("q")  # per RLE: its object, height, width
-        self.mask_faults: list[tuple[int, str]] = []
         self.object_count = 0
-        self.in_fractions = False  # the boxes were shares of the image's size, in a format that may have pixels
+        self.coordinates = array("d")  # of all polygons
+        self.rles: list[bytes] = []
+        self.mask_faults: list[tuple[int, str]] = []  # an object, and what is wrong with its mask
+        self._objects = array("d")
+        self._corners = array("d")
+        self._polygons = array("q")
+        self._rle_rows = array("q")
 
     @property
     def has_errors(self) -> bool:
@@ -66,14 +87,14 @@ class Collector:
 
     @contextmanager
     def reading(self, file: str, place: str = "") -> Iterator[None]:
-        """Record a LabelError from the block, and go on after it."""
+        """Report a LabelError that the block raises, and go on after the block."""
         try:
             yield
         except LabelError as error:
             self.report_error(error, file, place)
 
     def report_unless_named(self, file: str, finding: str, format: str, outcome: str, place: str = "") -> None:
-        """Refuse labels that can also be read as plain boxes or polygons, unless the user named the format."""
+        """Refuse labels that can be read only in part. If the user named the format, only warn about them."""
         if self.options.format != "auto":
             self.report("read-as-plain", file, f"{finding}.", place)
         else:
@@ -81,13 +102,14 @@ class Collector:
             self.report("unsupported-label", file, f"{finding}. {UNSUPPORTED_ADVICE} {advice}", place)
 
     def class_id(self, name: Any) -> int:
+        """Return the number of the class of this name, and add the class if it is new."""
         text = class_name(name)
         if text not in self.classes and len(self.classes) >= MAX_CLASSES:
             raise LabelError(f"there are over {MAX_CLASSES:,} classes.")
         return self.classes.setdefault(text, len(self.classes))
 
     def numbered_class(self, number: int) -> int:
-        """Name the classes up to `number` by their numbers, for labels that come without names."""
+        """For labels that come without names: name each class up to `number` by its number."""
         while len(self.classes) <= number:
             self.class_id(len(self.classes))
         return number
@@ -95,37 +117,60 @@ class Collector:
     def add_image(
         self, path: str, splits: Sequence[str], label_file: str, size: tuple[Any, Any] | None, image_id: Any = None
     ) -> int:
-        """Add an image and return its index. `size` is the stated width and height; None if the format has none."""
-        width, height = (_side(size[0], "width"), _side(size[1], "height")) if size else (0, 0)
-        if width * height > MAX_PIXELS:
-            raise LabelError(f"the size {width}x{height} is over {MAX_PIXELS:,} pixels.", "over-limit")
-        orientation = 0
-        if not (width and height):
-            try:
-                stored, orientation = read_header(path)
-                width, height = upright_size(stored, orientation)
-            except ImageError:
-                width = height = 0  # the checks name the image
-            if size and width:
-                self.report("size-from-image", label_file, f"{path} is {width}x{height}.")
-        self.images.append(ImageEntry(path, splits, width, height, label_file, image_id, orientation=orientation))
+        """Add an image and return its index.
+
+        `size` is the width and height that the labels state, or None if the format states none.
+        """
+        image = ImageEntry(path, splits, 0, 0, label_file, image_id)
+        if size:
+            image.width = _side(size[0], "width")
+            image.height = _side(size[1], "height")
+        if image.width * image.height > MAX_PIXELS:
+            raise LabelError(f"the size {image.width}x{image.height} is over {MAX_PIXELS:,} pixels.", "over-limit")
+        if not image.width or not image.height:
+            _read_size(image)
+            if size and image.width:
+                self.report("size-from-image", label_file, f"{path} is {image.width}x{image.height}.")
+        self.images.append(image)
         return len(self.images) - 1
 
     def add_object(
-        self,
-        image: int,
-        class_id: int,
-        place: int,
-        box: Sequence[float],
-        segmentation: Any = None,
-        crowd: int = 0,
-        area: float = 0.0,
+        self, image: int, class_id: int, place: int, shape: Shape, crowd: int = ORDINARY, area: float = 0.0
     ) -> None:
-        self.objects.fromlist([image, class_id, place, crowd, area, *box])
-        self.add_masks([segmentation])
+        """Add an object. `place` is its line or position in the label file, and `area` is 0 unless it is stated."""
+        self._objects.fromlist([image, class_id, place, crowd, area, *shape.box])
+        if shape.corners is not None and self.options.corners != "never":
+            self._corners.fromlist([self.object_count, *shape.corners])
+        self._add_masks([shape.segmentation])
 
-    def add_masks(self, segmentations: Iterable[Any]) -> None:
-        """Complete the rows that were just added to `objects`, each with its segmentation or None."""
+    def add_object_rows(self, rows: NDArray[Any], segmentations: Iterable[Any]) -> None:
+        """Add many objects at once, from an array of OBJECT_ROW and the segmentation, or None, of each."""
+        self._objects.frombytes(rows.tobytes())
+        self._add_masks(segmentations)
+
+    def take_polygons_as_corners(self) -> None:
+        """Make an oriented box of every polygon. Each must have four points, and be its object's only polygon."""
+        rows = np.empty(len(self.polygon_rows()), CORNERS_ROW)
+        rows["object"] = self.polygon_rows()["object"]
+        rows["corners"] = np.reshape(self.coordinates, (-1, 4, 2))
+        self._corners.frombytes(rows.tobytes())
+        self.coordinates = array("d")
+        self._polygons = array("q")
+
+    def object_rows(self) -> NDArray[Any]:
+        return np.frombuffer(self._objects, OBJECT_ROW)
+
+    def corner_rows(self) -> NDArray[Any]:
+        return np.frombuffer(self._corners, CORNERS_ROW)
+
+    def polygon_rows(self) -> NDArray[Any]:
+        return np.frombuffer(self._polygons, POLYGON_ROW)
+
+    def rle_rows(self) -> NDArray[Any]:
+        return np.frombuffer(self._rle_rows, RLE_ROW)
+
+    def _add_masks(self, segmentations: Iterable[Any]) -> None:
+        """Complete the objects whose rows were just added."""
         for segmentation in segmentations:
             if segmentation:
                 try:
@@ -136,83 +181,90 @@ class Collector:
 
     def _add_mask(self, segmentation: Any) -> None:
         if isinstance(segmentation, dict):
-            counts, height, width = _compressed(segmentation)
+            counts, height, width = _compressed_rle(segmentation)
             self.rles.append(counts)
-            self.rle_places.fromlist([self.object_count, height, width])
-            return
-        if not isinstance(segmentation, list | tuple):
+            self._rle_rows.fromlist([self.object_count, height, width])
+        elif not isinstance(segmentation, list | tuple):
             raise LabelError(f"the segmentation is {shown(segmentation)}, not polygons or RLE.")
-        first = segmentation[0]
-        if isinstance(first, int | float | str) or (_is_point(first) and _are_points(segmentation)):
-            segmentation = [segmentation]  # one polygon, without the list around it
-        for polygon in segmentation:
-            before = len(self.coordinates)
-            try:
-                self.coordinates.fromlist(polygon)
-            except (TypeError, OverflowError):
-                self.coordinates.fromlist(_polygon_numbers(polygon))
-            length = len(self.coordinates) - before
-            if length >= 6 and length % 2 == 0:
-                self.polygons.fromlist([self.object_count, length])
-            else:
-                del self.coordinates[before:]
-                fault = f"a polygon has {length} usable numbers, but needs x and y for three points or more."
-                self.mask_faults.append((self.object_count, fault))
+        elif _is_one_polygon(segmentation):
+            self._add_polygon(segmentation)
+        else:
+            for polygon in segmentation:
+                self._add_polygon(polygon)
+
+    def _add_polygon(self, polygon: Any) -> None:
+        start = len(self.coordinates)
+        try:
+            self.coordinates.fromlist(polygon)  # the fast way, for a plain list of numbers
+        except (TypeError, OverflowError):
+            self.coordinates.fromlist(_polygon_numbers(polygon))
+        length = len(self.coordinates) - start
+        if length >= 6 and length % 2 == 0:
+            self._polygons.fromlist([self.object_count, length])
+        else:
+            del self.coordinates[start:]
+            fault = f"a polygon has {length} usable numbers, but needs x and y for three points or more."
+            self.mask_faults.append((self.object_count, fault))
 
 
-def class_name(name: Any) -> str:
-    """Return a name as text in one spelling, without what cannot be seen."""
-    if isinstance(name, bool) or not isinstance(name, str | int | float) or not INVISIBLE.sub("", str(name)).strip():
-        raise LabelError(f"the class name is {shown(name)}.")
-    return plain_text(str(name)).encode("utf-8", "backslashreplace").decode()  # JSON can hold half of a surrogate pair
+def crowd_value(is_ignored: bool, is_crowd: bool) -> int:
+    """Return an object's `crowd`, from its marks `ignore` and `iscrowd`."""
+    if is_ignored:
+        return IGNORED
+    if is_crowd:
+        return CROWD
+    return ORDINARY
 
 
-def plain_text(text: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(INVISIBLE.sub("", text).split()))
-
-
-def bounds(polygon: Sequence[float]) -> list[float]:
-    return [min(polygon[::2]), min(polygon[1::2]), max(polygon[::2]), max(polygon[1::2])]
+def _read_size(image: ImageEntry) -> None:
+    try:
+        stored_size, image.orientation = read_header(image.path)
+        image.width, image.height = upright_size(stored_size, image.orientation)
+    except ImageError:
+        image.width = image.height = 0  # the checks report the image
 
 
 def _side(value: Any, name: str) -> int:
+    """Read a stated width or height. One that is missing is 0."""
+    if value is None or value == "":
+        return 0
     if type(value) is not int:
-        value = 0 if value is None or value == "" else round(to_number(value, name))
+        value = round(to_number(value, name))
     return min(max(value, 0), MAX_PIXELS + 1)
 
 
-def _is_point(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2
-
-
-def _are_points(values: Sequence[Any]) -> bool:
-    return all(map(_is_point, values))
+def _is_one_polygon(segmentation: Sequence[Any]) -> bool:
+    """Whether a tool has written a polygon without the list around it."""
+    return isinstance(segmentation[0], int | float | str) or all(map(is_pair, segmentation))
 
 
 def _polygon_numbers(polygon: Any) -> list[float]:
-    """Read a polygon that is not a plain list of numbers: strings, pairs or an array. Anything else has no numbers."""
-    polygon = polygon.tolist() if hasattr(polygon, "tolist") else polygon
+    """Read a polygon that is given as strings, as pairs or as an array. Anything else has no numbers."""
+    if hasattr(polygon, "tolist"):
+        polygon = polygon.tolist()
     if not isinstance(polygon, list | tuple):
         return []
+    if all(map(is_pair, polygon)):
+        polygon = [value for point in polygon for value in point]
     try:
-        values = [value for point in polygon for value in point] if _are_points(polygon) else polygon
-        return [to_number(value, "a coordinate") for value in values]
+        return [to_number(value, "a coordinate") for value in polygon]
     except LabelError:
         return []
 
 
-def _compressed(segmentation: dict[str, Any]) -> tuple[bytes, int, int]:
-    size, counts = segmentation.get("size"), segmentation.get("counts")
-    if type(counts) is str and counts and type(size) is list and len(size) == 2:
-        height, width = size
-        if type(height) is int and type(width) is int and 0 < height <= MAX_PIXELS and 0 < width <= MAX_PIXELS:
-            return counts.encode("utf-8", "replace"), height, width  # as COCO writes it, with nothing to convert
-    if not _is_point(size) or not isinstance(counts, str | bytes | list) or not counts:
+def _compressed_rle(segmentation: dict[str, Any]) -> tuple[bytes, int, int]:
+    """Return an RLE's compressed runs, its height and its width."""
+    size: Any = segmentation.get("size")
+    counts = segmentation.get("counts")
+    if not is_pair(size) or not isinstance(counts, str | bytes | list) or not counts:
         raise LabelError("the RLE needs `size` as [height, width], and `counts`.")
-    height, width = (_side(side, "the RLE's size") for side in segmentation["size"])
+    height = _side(size[0], "the RLE's size")
+    width = _side(size[1], "the RLE's size")
     if isinstance(counts, list):
         runs = [run if type(run) is int else to_integer(run, "a run") for run in counts]
-        if min(runs) < 0 or not sum(runs) == height * width <= MAX_PIXELS:
+        if min(runs) < 0 or sum(runs) != height * width or height * width > MAX_PIXELS:
             raise LabelError(f"the RLE's runs do not add up to its size, {width}x{height}.")
         counts = rle.compress(runs, height, width)
-    return counts.encode("utf-8", "replace") if isinstance(counts, str) else counts, height, width
+    if isinstance(counts, str):
+        counts = counts.encode("utf-8", "replace")
+    return counts, height, width

@@ -1,8 +1,9 @@
-"""Pascal VOC's `ImageSets`: a list of names for each split."""
+"""Pascal VOC's `ImageSets`: for each split, a text file that lists the names of its images."""
 
 import os
 import re
 from collections import defaultdict
+from dataclasses import dataclass, field
 
 from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.split_names import SPLIT_ADVICE, SPLIT_WORDS
@@ -11,64 +12,108 @@ from memdet.data.formats.shared.tree import Tree, folded, stem_of
 from memdet.data.images.reading import IMAGE_SUFFIXES
 
 LIST_NAME = re.compile(rf"(?:(.+)[-_ ])?({'|'.join(SPLIT_WORDS)})[-_ ]?\d*")  # `val`, or for one class `cat_val`
-FLAG = re.compile(r"\s+(-1|0|1)$")  # whether the image shows the list's class
+FLAG = re.compile(r"\s+(-1|0|1)$")  # after a name, it says whether the image shows the list's class
+SURE_FLAG = re.compile(r"\s(-1|\s[01])$")  # unlike the 1 in `photo 1`, this cannot be part of a name
+
+
+@dataclass
+class ListedImage:
+    base: str  # the folder that holds `ImageSets`
+    name: str
+    list_file: str  # the first list that names it
+    splits: list[str] = field(default_factory=list)
+    is_claimed: bool = False
+
+
+@dataclass(frozen=True)
+class _List:
+    path: str
+    word: str  # the split, as the file's name spells it
+    is_part: bool  # whether it lists only a part of its split, as `cat_val.txt` does
+
+    @property
+    def split(self) -> str:
+        return SPLIT_WORDS[self.word]
+
+    @property
+    def reading_order(self) -> tuple[bool, bool, bool]:
+        """`trainval` comes last, since it gives `train` only the names that no other list has."""
+        return self.word == "trainval", self.is_part, self.word != "train"
 
 
 class ImageSets:
-    """The lists of names in `ImageSets/Main` or another `task`'s folder, keyed by the folder that holds `ImageSets`."""
+    """The lists in `ImageSets/Main`, in the folder of another `task`, or in the dataset's root."""
 
     def __init__(self, tree: Tree, collector: Collector, task: str = "main") -> None:
-        self.listed: dict[tuple[str, str], tuple[str, list[str]]] = {}
-        self.spelling: dict[tuple[str, str], str] = {}
-        self.claimed: set[tuple[str, str]] = set()
-        lists = defaultdict(list)
-        for path in [] if tree.chosen or collector.options.splits == "folders" else tree.files(".txt"):
-            match = re.fullmatch(rf"(.*)[\\/]imagesets([\\/]{task})?", os.path.dirname(path), re.IGNORECASE)
-            base, name = match[1] if match else os.path.dirname(path), LIST_NAME.fullmatch(folded(stem_of(path)))
-            if name and name[0] in SPLIT_WORDS and (match or base == tree.root):
-                lists[base].append((name[2], False, path))
-            elif name and match and collector.options.splits != "legacy":
-                lists[base].append((name[2], True, path))
-        for base, found in lists.items():
-            whole = {SPLIT_WORDS[word] for word, is_part, _ in found if not is_part and word != "trainval"}
-            # `trainval` comes last, and gives `train` only the names that no other list has.
-            for word, is_part, path in sorted(found, key=lambda at: (at[0] == "trainval", at[1], at[0] != "train")):
-                if not is_part or SPLIT_WORDS[word] not in whole:
-                    with collector.reading(path):
-                        self._read_list(base, word, is_part, path, collector)
-        self.bases = sorted(lists, key=len, reverse=True)
+        self._collector = collector
+        self._images: dict[tuple[str, str], ListedImage] = {}  # by base and folded name
+        lists_by_base = _find_lists(tree, task, collector.options.splits)
+        self._bases = sorted(lists_by_base, key=len, reverse=True)
+        for base, lists in lists_by_base.items():
+            whole_splits = {each.split for each in lists if not each.is_part and each.word != "trainval"}
+            for each in sorted(lists, key=lambda each: each.reading_order):
+                if not each.is_part or each.split not in whole_splits:
+                    with collector.reading(each.path):
+                        self._read_list(base, each)
 
-    def _read_list(self, base: str, word: str, is_part: bool, path: str, collector: Collector) -> None:
-        lines = [line for _, line in read_lines(path, collector)]
-        all_flagged = is_part and all(map(FLAG.search, lines))
-        for line in lines:
-            name = FLAG.sub("", line)
-            if not (all_flagged or _has_suffix(name) or re.search(r"\s(-1|\s[01])$", line)):
-                name = line  # such as `photo 1`
-            name = name.strip('"').replace("\\", "/")
-            name = stem_of(name) if _has_suffix(name) else name
-            key = base, folded(name)
-            first_list, splits = self.listed.setdefault(key, (path, []))
-            self.spelling[key] = name
-            if SPLIT_WORDS[word] in splits or (word == "trainval" and splits):
-                continue
-            if not is_part or not splits:
-                splits.append(SPLIT_WORDS[word])
-            elif collector.options.splits == "auto":
-                message = f"{name} is also in {first_list}, and stays in {splits[0]} alone. {SPLIT_ADVICE}"
-                collector.report("unclear-split", path, message)
-
-    def claim(self, label_file: str) -> list[str]:
-        base = next((base for base in self.bases if label_file.startswith(os.path.join(base, ""))), "")
-        parts = folded(os.path.splitext(label_file[len(base) :])[0]).replace("\\", "/").split("/")
-        for first in range(len(parts)):  # a name may include folders
-            if (key := (base, "/".join(parts[first:]))) in self.listed:
-                self.claimed.add(key)
-                return self.listed[key][1]
+    def claim(self, path: str) -> list[str]:
+        """Return the splits of the image that a label file, mask or image is named after."""
+        base = next((base for base in self._bases if path.startswith(os.path.join(base, ""))), "")
+        below_base = os.path.splitext(path[len(base) :])[0]
+        parts = folded(below_base).replace("\\", "/").split("/")
+        for first in range(len(parts)):  # a listed name may include folders
+            if image := self._images.get((base, "/".join(parts[first:]))):
+                image.is_claimed = True
+                return image.splits
         return []
 
-    def unclaimed(self) -> dict[tuple[str, str], tuple[str, list[str]]]:
-        return {(key[0], self.spelling[key]): entry for key, entry in self.listed.items() if key not in self.claimed}
+    def unclaimed(self) -> list[ListedImage]:
+        return [image for image in self._images.values() if not image.is_claimed]
+
+    def _read_list(self, base: str, image_list: _List) -> None:
+        lines = [line for _, line in read_lines(image_list.path, self._collector)]
+        all_have_flags = image_list.is_part and all(map(FLAG.search, lines))
+        for line in lines:
+            name = _name_in(line, all_have_flags)
+            image = self._images.setdefault((base, folded(name)), ListedImage(base, name, image_list.path))
+            image.name = name
+            if image_list.split in image.splits or (image_list.word == "trainval" and image.splits):
+                continue
+            if not image_list.is_part or not image.splits:
+                image.splits.append(image_list.split)
+            elif self._collector.options.splits == "auto":
+                message = f"{name} is also in {image.list_file}, and stays in {image.splits[0]} alone. {SPLIT_ADVICE}"
+                self._collector.report("unclear-split", image_list.path, message)
+
+
+def _find_lists(tree: Tree, task: str, split_rule: str) -> dict[str, list[_List]]:
+    """Return the lists by their base, which is the folder that holds `ImageSets`."""
+    lists: dict[str, list[_List]] = defaultdict(list)
+    if tree.chosen or split_rule == "folders":
+        return lists
+    for path in tree.files(".txt"):
+        name = LIST_NAME.fullmatch(folded(stem_of(path)))
+        if not name:
+            continue
+        folder = os.path.dirname(path)
+        in_image_sets = re.fullmatch(rf"(.*)[\\/]imagesets([\\/]{task})?", folder, re.IGNORECASE)
+        base = in_image_sets[1] if in_image_sets else folder
+        if name[0] in SPLIT_WORDS and (in_image_sets or base == tree.root):
+            lists[base].append(_List(path, name[2], is_part=False))
+        elif in_image_sets and split_rule != "legacy":
+            lists[base].append(_List(path, name[2], is_part=True))
+    return lists
+
+
+def _name_in(line: str, all_have_flags: bool) -> str:
+    name = line
+    without_flag = FLAG.sub("", line)
+    if all_have_flags or _has_suffix(without_flag) or SURE_FLAG.search(line):
+        name = without_flag
+    name = name.strip('"').replace("\\", "/")
+    if _has_suffix(name):
+        return stem_of(name)
+    return name
 
 
 def _has_suffix(name: str) -> bool:

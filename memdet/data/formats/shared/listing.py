@@ -1,101 +1,76 @@
-"""What the formats share in which one file lists many images: their splits, and shapes that are turned or round."""
+"""What the formats share in which one file lists many images: CVAT, Label Studio, Create ML and CSV."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from memdet.data.annotations.masks import crop_box, crop_to_rle, trimmed
 from memdet.data.formats.shared.class_lists import declared_order
-from memdet.data.formats.shared.collector import Collector, ImageEntry, bounds
+from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.finder import ImageFinder
 from memdet.data.formats.shared.split_names import SPLIT_WORDS
 from memdet.data.formats.shared.tree import Tree, folded
 
-ELLIPSE_POINTS = 32
-UPRIGHT_DEGREES = 0.01  # what a tool's rounding leaves of a quarter turn
-
-Shape = tuple[Sequence[float], Any]  # a box, and a segmentation or None
-
 
 class Listing:
-    """One label file, as it is read."""
+    """One such label file, while it is being read. `is_alone` says that the dataset has no other."""
 
     def __init__(self, path: str, format: str, finder: ImageFinder, is_alone: bool) -> None:
-        self.path, self.format, self.finder, self.is_alone = path, format, finder, is_alone
-        self.tree, self.collector = finder.tree, finder.collector
-        self._plain: dict[tuple[str, str], list[str]] = {}
+        self.path = path
+        self.format = format
+        self.finder = finder
+        self.is_alone = is_alone
+        self.tree = finder.tree
+        self.collector = finder.collector
+        self._left_out: dict[str, list[str]] = defaultdict(list)  # the places of each kind of shape
 
     @cached_property
     def split(self) -> str | None:
+        """The split that the file's own path names."""
         return self.tree.split_of(self.path)
 
     def find_image(self, spellings: Sequence[str], subset: str = "") -> str:
-        """Return the image that the first of `spellings` to be found names. `subset` is its split, as stated."""
-        hint = SPLIT_WORDS.get(folded(subset)) or self.split
-        found = (
-            self.finder.find(name, self.path, hint, any_suffix) for any_suffix in (False, True) for name in spellings
-        )
-        return next(filter(None, found), None) or self.finder.find_or_expect(spellings[-1], self.path, hint)
+        """Return the image that one of `spellings` names, the first if possible. `subset` is its stated split."""
+        split = SPLIT_WORDS.get(folded(subset)) or self.split
+        for any_suffix in (False, True):
+            for name in spellings:
+                if path := self.finder.find(name, self.path, split, any_suffix):
+                    return path
+        return self.finder.find_or_expect(spellings[-1], self.path, split)
 
     def add_image(self, image: str, size: tuple[Any, Any] | None, subset: str = "") -> int:
-        own = SPLIT_WORDS.get(folded(subset))
-        if own or self.tree.chosen:
-            splits: Sequence[str] = (own,) if own else ()
-        else:
-            splits = (self.split,) if self.split else self.tree.folder_splits(image) if self.is_alone else ()
-        return self.collector.add_image(image, splits, self.path, size)
-
-    def rectangle(self, box: Sequence[float], degrees: float, pivot: Sequence[float], place: str) -> Shape:
-        """Return the upright box around a rectangle that is turned clockwise about `pivot`."""
-        if not degrees % 360:
-            return box, None
-        if abs(math.remainder(degrees, 90)) > UPRIGHT_DEGREES:
-            self._plain.setdefault(("oriented boxes", "use the upright boxes around them"), []).append(place)
-        x0, y0, x1, y1 = box
-        return bounds(list(_turned([(x0, y0), (x1, y0), (x1, y1), (x0, y1)], degrees, pivot))), None
+        return self.collector.add_image(image, self._splits_of(image, subset), self.path, size)
 
     def leave_out(self, kind: str, place: str) -> None:
-        self._plain.setdefault((kind, "leave them out"), []).append(place)
+        """Note a shape of a kind that memdet does not train on, such as "keypoints"."""
+        self._left_out[kind].append(place)
 
-    def refuse_unless_named(self) -> None:
-        for (kind, outcome), places in self._plain.items():
+    def report_left_out(self) -> None:
+        for kind, places in self._left_out.items():
             finding = f"the file has {kind} ({len(places):,}), of which this is the first"
-            self.collector.report_unless_named(self.path, finding, self.format, outcome, places[0])
+            self.collector.report_unless_named(self.path, finding, self.format, "leave them out", places[0])
+
+    def _splits_of(self, image: str, subset: str) -> Sequence[str]:
+        if stated := SPLIT_WORDS.get(folded(subset)):
+            return (stated,)
+        if self.tree.chosen:
+            return ()  # a file that the user named is trained on, whatever it is called
+        if self.split:
+            return (self.split,)
+        if self.is_alone:
+            return self.tree.folder_splits(image)
+        return ()
 
 
 def read_listings(
     tree: Tree, collector: Collector, format: str, files: Sequence[str], read_file: Callable[[Listing], None]
 ) -> ImageFinder:
+    """Call `read_file` on each of the files, and return the finder, which knows the images that none has named."""
     collector.class_order = declared_order(tree, collector)
     finder = ImageFinder(tree, collector, has_uploads=format == "labelstudio")
     for path in files:
         with collector.reading(path):
             listing = Listing(path, format, finder, is_alone=len(files) == 1)
             read_file(listing)
-            listing.refuse_unless_named()
+            listing.report_left_out()
     return finder
-
-
-def painted(left: int, top: int, pixels: NDArray[np.bool_], image: ImageEntry) -> Shape:
-    crop = trimmed(left, top, pixels)
-    return (crop_box(crop), crop_to_rle(crop, image.height, image.width)) if crop else ((left, top, left, top), None)
-
-
-def ellipse(centre: Sequence[float], radii: Sequence[float], degrees: float) -> Shape:
-    (x, y), (radius_x, radius_y) = centre, radii
-    angles = [math.tau * step / ELLIPSE_POINTS for step in range(ELLIPSE_POINTS)]
-    points = [(x + radius_x * math.cos(angle), y + radius_y * math.sin(angle)) for angle in angles]
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    reach_x, reach_y = math.hypot(radius_x * cos, radius_y * sin), math.hypot(radius_x * sin, radius_y * cos)
-    return [x - reach_x, y - reach_y, x + reach_x, y + reach_y], [list(_turned(points, degrees, (x, y)))]
-
-
-def _turned(points: Sequence[tuple[float, float]], degrees: float, pivot: Sequence[float]) -> Iterator[float]:
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    for x, y in points:
-        yield pivot[0] + (x - pivot[0]) * cos - (y - pivot[1]) * sin
-        yield pivot[1] + (x - pivot[0]) * sin + (y - pivot[1]) * cos

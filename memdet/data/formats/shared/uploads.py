@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from memdet.data.formats.shared.collector import INVISIBLE
 from memdet.data.formats.shared.tree import folded, stem_of
+from memdet.data.formats.shared.values import INVISIBLE
 
 # Eight hex digits, or a whole UUID. A date such as 20240115 is part of the user's own name.
 UPLOAD_PREFIX = re.compile(

@@ -5,11 +5,13 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from memdet.data.formats.shared.collector import IGNORED, INVISIBLE, Collector
+from memdet.data.formats.shared.collector import IGNORED, Collector
 from memdet.data.formats.shared.damaged import with_damaged
 from memdet.data.formats.shared.listing import Listing, read_listings
+from memdet.data.formats.shared.shapes import Shape
 from memdet.data.formats.shared.text import peek, read_text, unreadable
 from memdet.data.formats.shared.tree import Tree
+from memdet.data.formats.shared.values import INVISIBLE
 from memdet.data.formats.table.columns import BLANKS, Layout, Row, layout_of, rows_of
 from memdet.data.formats.table.numbers import PERCENT, is_in_percent, number_reader
 from memdet.data.formats.table.splits import splits_of
@@ -74,7 +76,7 @@ def _read_file(listing: Listing) -> None:
                         class_id = collector.class_id(UNNAMED_CLASS if layout.name is None else row.name)
                         box = [*map(float.__mul__, boxes[row.line], scales)]
                         crowd = IGNORED if "ignore" in row.marks else "iscrowd" in row.marks
-                        collector.add_object(image, class_id, row.line, box, None, crowd)
+                        collector.add_object(image, class_id, row.line, Shape(box), crowd)
                 except LabelError as error:
                     collector.report_error(error, listing.path, f"line {row.line}")
 

@@ -1,27 +1,34 @@
-"""Pascal VOC: an XML file for each image, split by `ImageSets` or by folder."""
+"""Reading Pascal VOC's XML. The splits come from the lists in `ImageSets`, or from the folders."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
+from memdet.data.formats.shared import shapes
 from memdet.data.formats.shared.class_lists import declared_order
-from memdet.data.formats.shared.collector import IGNORED, UNSUPPORTED_ADVICE, Collector, bounds
+from memdet.data.formats.shared.collector import UNSUPPORTED_ADVICE, Collector, crowd_value
 from memdet.data.formats.shared.finder import ImageFinder
 from memdet.data.formats.shared.groups import Drawn, add_grouped
 from memdet.data.formats.shared.image_sets import ImageSets
-from memdet.data.formats.shared.text import peek, read_xml, unreadable
+from memdet.data.formats.shared.shapes import Shape
+from memdet.data.formats.shared.text import line_of, peek, read_xml, unreadable
 from memdet.data.formats.shared.tree import Tree
 from memdet.data.formats.shared.values import is_set, to_number
 from memdet.data.formats.voc.masks import VocMasks
 from memdet.data.problems import LabelError
 
 PLACE_FORMAT = "line {}"
-CORNERS = ("xmin", "ymin", "xmax", "ymax")
+UNUSABLE_POLYGON = [0.0]  # too short for a polygon, so the repairs report it and keep the box
+LARGEST_RADIANS = 2 * math.tau  # roLabelImg writes 0 to pi, and some of its forks up to two pi
 
 
 def label_files(tree: Tree) -> list[str]:
     files = tree.labels(".xml")
-    return files if any(map(is_label_file, files)) else []
+    if any(map(is_label_file, files)):
+        return files
+    return []
 
 
 def is_label_file(path: str) -> bool:
@@ -36,15 +43,17 @@ def read(tree: Tree, collector: Collector) -> None:
     for path in tree.labels(".xml"):
         with collector.reading(path):
             _read_file(path, image_sets.claim(path) or tree.folder_splits(path), finder, masks)
-    for (base, name), (list_file, splits) in image_sets.unclaimed().items():
-        image = finder.find(name, list_file, None, any_suffix=True)
-        collector.add_image(image or os.path.join(base, "JPEGImages", f"{name}.jpg"), splits, list_file, None)
-        collector.report("no-label-file", list_file, f"{name} has no XML file.")
+
+    for listed in image_sets.unclaimed():  # an image that is listed but has no XML file shows no object
+        image = finder.find(listed.name, listed.list_file, None, any_suffix=True)
+        expected = os.path.join(listed.base, "JPEGImages", f"{listed.name}.jpg")
+        collector.add_image(image or expected, listed.splits, listed.list_file, size=None)
+        collector.report("no-label-file", listed.list_file, f"{listed.name} has no XML file.")
     if not tree.chosen:
         finder.report_unclaimed("give it an XML file with no objects")
 
 
-def _read_file(path: str, splits: list[str] | tuple[str, ...], finder: ImageFinder, masks: VocMasks) -> None:
+def _read_file(path: str, splits: Sequence[str], finder: ImageFinder, masks: VocMasks) -> None:
     collector = finder.collector
     root = read_xml(path, collector)
     if root.tag == "annotations":
@@ -54,37 +63,91 @@ def _read_file(path: str, splits: list[str] | tuple[str, ...], finder: ImageFind
         return
     if not collector.options.literal_labels:
         _refuse_boxes_outside_objects(root)
+
     image_path = finder.for_label_file(path, _text(root, "filename") or "")
-    image = collector.add_image(image_path, splits, path, (_text(root, "size/width"), _text(root, "size/height")))
-    shapes = []
+    size = _text(root, "size/width"), _text(root, "size/height")
+    image = collector.add_image(image_path, splits, path, size)
+    drawings = []
     for element in root.iter("object"):
+        name = _text(element, "name")
         if _is_marked(element, "deleted"):
-            if collector.options.class_list == "legacy" and (name := _text(element, "name")):
-                collector.class_id(name)  # the run's model has a place for it
+            if name and collector.options.class_list == "legacy":
+                collector.class_id(name)  # the model of a stored run has a place for this class
             continue
-        line = int(element.attrib["line"])
-        with collector.reading(path, f"line {line}"):
-            _refuse_unsupported(element)
-            polygon, box = _polygon(element), element.find("bndbox")
-            if box is not None:
-                corners = [to_number(_text(box, corner), f"<{corner}>") for corner in CORNERS]
-            elif len(polygon) > 1:
-                corners = bounds(polygon)
-            else:
-                raise LabelError("the object has no <bndbox>.")
-            crowd = IGNORED if _is_marked(element, "ignore") else _is_marked(element, "iscrowd")
-            shapes.append(Drawn(line, collector.class_id(_text(element, "name")), corners, polygon, crowd=crowd))
-    add_grouped(masks.added_to(shapes, collector.images[image]), image, collector)
+        with collector.reading(path, PLACE_FORMAT.format(line_of(element))):
+            shape = _shape(element)
+            crowd = crowd_value(_is_marked(element, "ignore"), _is_marked(element, "iscrowd"))
+            drawings.append(Drawn(line_of(element), collector.class_id(name), shape, crowd=crowd))
+    add_grouped(masks.added_to(drawings, collector.images[image]), image, collector)
 
 
 def _refuse_boxes_outside_objects(parent: Element) -> None:
-    """With a misspelt <object>, the image would train as background."""
+    """With a misspelt <object>, the image would be trained on as background."""
     for child in parent:
-        if child.tag == "bndbox":
-            message = f"a <bndbox> belongs in an <object>, but this one is in <{parent.tag}>."
-            raise unreadable(message, int(child.attrib["line"]))
+        if child.tag in ("bndbox", "robndbox"):
+            message = f"a <{child.tag}> belongs in an <object>, but this one is in <{parent.tag}>."
+            raise unreadable(message, line_of(child))
         if child.tag != "object":
             _refuse_boxes_outside_objects(child)
+
+
+def _shape(element: Element) -> Shape:
+    if element.find("keypoints/*") is not None:
+        raise LabelError(f"the object has keypoints. {UNSUPPORTED_ADVICE}", "unsupported-label")
+    polygon = _polygon(element)
+    oriented_box = element.find("robndbox")
+    box = element.find("bndbox")
+    if oriented_box is not None:
+        shape = _oriented_box(oriented_box)
+    elif box is not None:
+        shape = shapes.rectangle(_numbers(box, "xmin", "ymin", "xmax", "ymax"), _cvat_degrees(element))
+    elif polygon:
+        shape = Shape(shapes.bounds(polygon))
+    else:
+        raise LabelError("the object has no <bndbox>.")
+    shape.segmentation = polygon
+    return shape
+
+
+def _oriented_box(robndbox: Element) -> Shape:
+    """roLabelImg stores the centre, the size, and an angle in radians that turns clockwise about the centre."""
+    x, y, width, height, radians = _numbers(robndbox, "cx", "cy", "w", "h", "angle")
+    if abs(radians) > LARGEST_RADIANS:
+        raise LabelError(f"<angle> is {radians:g}, but roLabelImg's angles are in radians. Is this one in degrees?")
+    box = shapes.centred_box(x, y, width, height)
+    return shapes.oriented_box(shapes.turned_corners(box, math.degrees(radians)))
+
+
+def _cvat_degrees(element: Element) -> float:
+    """Return the clockwise angle that CVAT writes among an object's attributes."""
+    for other_tools in (_text(element, "bndbox/angle"), _text(element, "rotation")):
+        if other_tools and to_number(other_tools, "the angle") % 180:
+            raise LabelError(
+                "this is an oriented box, but tools differ in what its angle means. "
+                "Export the labels as DOTA, or in the format of CVAT or roLabelImg.",
+                "unsupported-label",
+            )
+    for value in _attribute_values(element, "rotation"):
+        if value:
+            return math.fmod(to_number(value, "the angle"), 180)
+    return 0.0
+
+
+def _polygon(element: Element) -> list[float]:
+    """Read Roboflow's <x1>, <y1>, <x2> and so on, or LabelMe's <pt> with <x> and <y>."""
+    values = [child for child in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", child.tag)]
+    if len(values) < 2:
+        return []
+    try:
+        return [to_number(child.text, f"<{child.tag}>") for child in values]
+    except LabelError:
+        if element.find("bndbox") is None:
+            raise
+        return UNUSABLE_POLYGON
+
+
+def _numbers(element: Element, *tags: str) -> list[float]:
+    return [to_number(_text(element, tag), f"<{tag}>") for tag in tags]
 
 
 def _text(element: Element, path: str) -> str | None:
@@ -92,30 +155,11 @@ def _text(element: Element, path: str) -> str | None:
     return text and text.strip()
 
 
-def _stated(element: Element, name: str) -> list[str | None]:
-    """Return an object's values of a name, as a tag of its own or among CVAT's attributes."""
+def _attribute_values(element: Element, name: str) -> list[str | None]:
     attributes = element.iterfind("attributes/attribute")
-    return [_text(element, name), *(_text(at, "value") for at in attributes if _text(at, "name") == name)]
+    return [_text(attribute, "value") for attribute in attributes if _text(attribute, "name") == name]
 
 
 def _is_marked(element: Element, name: str) -> bool:
-    return any(map(is_set, _stated(element, name)))
-
-
-def _polygon(element: Element) -> list[float]:
-    """Read Roboflow's <x1>, <y1>, <x2>..., or LabelMe's <pt> with <x> and <y>."""
-    values = [child for child in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", child.tag)]
-    try:
-        return [to_number(child.text, f"<{child.tag}>") for child in values] if len(values) > 1 else []
-    except LabelError:
-        if element.find("bndbox") is None:
-            raise
-        return [0.0]  # counted as an unusable polygon
-
-
-def _refuse_unsupported(element: Element) -> None:
-    angles = [_text(element, "bndbox/angle"), *_stated(element, "rotation")]
-    if element.find("robndbox") is not None or any(to_number(angle, "the angle") % 180 for angle in angles if angle):
-        raise LabelError(f"this is an oriented box. {UNSUPPORTED_ADVICE}", "unsupported-label")
-    if element.find("keypoints/*") is not None:
-        raise LabelError(f"the object has keypoints. {UNSUPPORTED_ADVICE}", "unsupported-label")
+    """Whether an object has this mark, as a tag of its own or among CVAT's attributes."""
+    return is_set(_text(element, name)) or any(map(is_set, _attribute_values(element, name)))

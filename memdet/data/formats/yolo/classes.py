@@ -1,4 +1,4 @@
-"""From the class numbers in YOLO's rows to classes, when a dataset has one list of names, several, or none."""
+"""From the class numbers in YOLO's rows to classes, when a dataset has one list of names, several lists, or none."""
 
 import os
 import re
@@ -8,96 +8,181 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import PurePath
 
-from memdet.data.formats.shared.collector import Collector, class_name
-from memdet.data.formats.shared.text import read_lines
-from memdet.data.formats.shared.tree import folded
-from memdet.data.formats.shared.values import first_stray, shown
-from memdet.data.formats.yolo.config import Config
+from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.text import read_lines, unreadable
+from memdet.data.formats.shared.tree import Tree, folded, stem_of
+from memdet.data.formats.shared.values import class_name, first_stray, shown
+from memdet.data.formats.yolo.config import Config, named_class_list, read_config
 from memdet.data.formats.yolo.rows import parse_line
 from memdet.data.problems import LabelError
 
-ADVICE = "Correct one, or name the right one in dataloader.dataset.class_list."
+Names = dict[int, str]  # by the number in the rows
+
+TWO_LISTS_ADVICE = "Correct one, or name the right one in dataloader.dataset.class_list."
+
+
+def class_lists(configs: list[Config], tree: Tree, collector: Collector) -> list[Config]:
+    """Return the configs whose names are meant for the label files."""
+    named = collector.options.class_list
+    if named not in ("auto", "legacy"):
+        return _read_named_list(named_class_list(named, tree), tree, collector)
+    lists = [config for config in configs if config.names]
+    lists = _without_unused_darknet_lists(lists, configs)
+    lists = _without_copies_of_notes(lists)
+    # labelImg's suggestions, and LabelMe's list in a dataset that was converted, number no row.
+    usual = [each for each in lists if "predefined" not in stem_of(each.path) and each.names.get(0) != "__ignore__"]
+    return usual or lists
+
+
+def _read_named_list(path: str, tree: Tree, collector: Collector) -> list[Config]:
+    with collector.reading(path):
+        config = read_config(path, tree, collector)
+        if not config.names:
+            raise unreadable("dataloader.dataset.class_list names this file, but it lists no classes.")
+        return [config]
+    return []
+
+
+def _without_unused_darknet_lists(lists: list[Config], configs: list[Config]) -> list[Config]:
+    """If `obj.data` names one of the `.names` files, the others do not count."""
+
+    def file_name(config: Config) -> str:
+        return folded(os.path.basename(config.path))
+
+    wanted = {config.names_file for config in configs} & set(map(file_name, lists))
+    if not wanted:
+        return lists
+    return [each for each in lists if not each.path.endswith(".names") or file_name(each) in wanted]
+
+
+def _without_copies_of_notes(lists: list[Config]) -> list[Config]:
+    """Label Studio's classes.txt is its notes.json without the ids, which the user may have chosen."""
+
+    def folder_and_names(config: Config) -> tuple[str, ...]:
+        return os.path.dirname(config.path), *map(str, config.names.values())
+
+    notes = {folder_and_names(each) for each in lists if each.path.endswith(".json")}
+    return [each for each in lists if not each.path.endswith(".txt") or folder_and_names(each) not in notes]
 
 
 class Classes:
-    """`chosen` is a list that the user named, and `label_files` are looked ahead at where the lists leave a doubt."""
+    """`chosen` is the file that the user named. The `label_files` are read ahead where the lists leave a doubt."""
 
-    def __init__(self, configs: list[Config], chosen: str | None, label_files: list[str], collector: Collector) -> None:
-        self.lists = [config for config in configs if config.names]
-        self.chosen, self.label_files, self.collector = chosen, label_files, collector
-        self.is_legacy = collector.options.class_list == "legacy"
-        self._by_folder = defaultdict(list)
-        for config in self.lists:
-            self._by_folder[os.path.dirname(config.path)].append(config)
-        self._ids: dict[str, dict[int, int]] = {}  # by folder of labels
-        self._compared: dict[tuple[str, ...], dict[int, int]] = {}
+    def __init__(self, lists: list[Config], chosen: str | None, label_files: list[str], collector: Collector) -> None:
+        self.collector = collector
+        self._lists = lists
+        self._chosen = chosen
+        self._label_files = label_files
+        self._is_legacy = collector.options.class_list == "legacy"
+        self._lists_by_folder: dict[str, list[Config]] = defaultdict(list)
+        for config in lists:
+            self._lists_by_folder[os.path.dirname(config.path)].append(config)
+        self._ids_by_folder: dict[str, dict[int, int]] = {}
+        self._ids_by_lists: dict[tuple[str, ...], dict[int, int]] = {}
 
     def class_id(self, number: int, label_file: str) -> int:
-        if not self.lists:
-            return self._unnamed(number, label_file)
+        """Return the collector's id of the class that has this number in this file."""
+        if not self._lists:
+            return self._unnamed_class(number, label_file)
         ids = self.ids_for(label_file)
         if number not in ids:
             raise LabelError(f"the class is {number}, but the list of names has {len(ids)} classes, counted from 0.")
         return ids[number]
 
     def ids_for(self, label_file: str) -> dict[int, int]:
-        """Use the nearest list: labelImg keeps one in each folder, and their orders can differ."""
+        """Return the collector's id for each class number of this file."""
         folder = label_file.rpartition(os.sep)[0]
-        if folder not in self._ids:
-            above = [config for at in PurePath(label_file).parents for config in self._by_folder.get(str(at), ())]
-            twin = "images".join(folder.rsplit("labels", 1))
-            lists = above + (self._by_folder.get(twin, []) if twin != folder else []) or self.lists[:1]
-            lists = [config for config in self.lists[:1] if config.path == self.chosen] + lists
-            if (key := tuple(config.path for config in lists)) not in self._compared:
-                self._compared[key] = {}
-                with self.collector.reading(lists[0].path if lists else label_file):
-                    self._compared[key] = self._ids_of(lists) if lists else {}
-            self._ids[folder] = self._compared[key]
-        return self._ids[folder]
+        if folder not in self._ids_by_folder:
+            self._ids_by_folder[folder] = self._ids_from(self._lists_for(label_file))
+        return self._ids_by_folder[folder]
 
-    def _ids_of(self, lists: list[Config]) -> dict[int, int]:
-        names = self._reading_of(lists[0], lists)
-        for other in lists[1:]:
-            with suppress(LabelError):
-                self._compare(lists[0].path, names, other.path, self._reading_of(other, lists))
-        return {number: self.collector.class_id(name) for number, name in names.items()}
+    def _lists_for(self, label_file: str) -> list[Config]:
+        """Return the lists that may apply, the nearest first. labelImg keeps one in each folder, in any order."""
+        lists = []
+        for parent in PurePath(label_file).parents:
+            lists += self._lists_by_folder.get(str(parent), [])
+        folder = os.path.dirname(label_file)
+        folder_of_images = "images".join(folder.rsplit("labels", 1))
+        if folder_of_images != folder:
+            lists += self._lists_by_folder.get(folder_of_images, [])
+        first = self._lists[:1]
+        if not lists:
+            lists = first
+        if first and first[0].path == self._chosen:
+            lists = first + lists
+        return lists
 
-    def _compare(self, path: str, names: dict[int, str], other_path: str, other_names: dict[int, str]) -> None:
+    def _ids_from(self, lists: list[Config]) -> dict[int, int]:
+        """Use the first of the lists, and report where the others contradict it."""
+        if not lists:
+            return {}
+        key = tuple(config.path for config in lists)
+        if key not in self._ids_by_lists:
+            self._ids_by_lists[key] = {}
+            used, *others = lists
+            with self.collector.reading(used.path):
+                names = self._names_in(used, lists)
+                for other in others:
+                    with suppress(LabelError):
+                        self._compare(used.path, names, other.path, self._names_in(other, lists))
+                self._ids_by_lists[key] = {number: self.collector.class_id(name) for number, name in names.items()}
+        return self._ids_by_lists[key]
+
+    def _compare(self, path: str, names: Names, other_path: str, other_names: Names) -> None:
         """Names that have moved contradict each other. Other names in the same places may be a translation."""
-        ours, theirs = ({at: folded(class_name(name)) for at, name in each.items()} for each in (names, other_names))
-        known = set(theirs.values())
-        moved = [at for at, name in ours.items() if name in known and theirs.get(at) != name]
-        if differing := moved or [at for at, name in ours.items() if theirs.get(at, name) != name]:
-            at = differing[0]
-            finding = f"class {at} is {shown(names[at])} here, but {shown(other_names.get(at))} in {other_path}."
-            if moved and path != self.chosen and not self.is_legacy:
-                self.collector.report("two-class-lists", path, f"{finding} {ADVICE}")
-            else:
-                self.collector.report("unused-class-list", path, f"{finding} The first is used. {ADVICE}")
+        ours = {number: folded(class_name(name)) for number, name in names.items()}
+        theirs = {number: folded(class_name(name)) for number, name in other_names.items()}
+        their_names = set(theirs.values())
+        moved = [number for number, name in ours.items() if name in their_names and theirs.get(number) != name]
+        renamed = [number for number, name in ours.items() if theirs.get(number, name) != name]
+        if not moved and not renamed:
+            return
+        number = (moved or renamed)[0]
+        finding = (
+            f"class {number} is {shown(names[number])} here, but {shown(other_names.get(number))} in {other_path}."
+        )
+        if moved and path != self._chosen and not self._is_legacy:
+            self.collector.report("two-class-lists", path, f"{finding} {TWO_LISTS_ADVICE}")
+        else:
+            self.collector.report("unused-class-list", path, f"{finding} The first is used. {TWO_LISTS_ADVICE}")
 
-    def _reading_of(self, config: Config, lists: list[Config]) -> dict[int, str]:
-        """Darknet counts a blank line as a class, and people do not. Another list or the labels may tell."""
-        if list(config.names) == [0] and any(self._used) and not self.is_legacy:  # all names on one line
-            listed = [name.strip(" '\"") for name in re.split(r"[,;\t]", str(config.names[0]).strip("[]"))]
-            return dict(enumerate(filter(None, listed))) if len(listed) > 1 else config.names
-        if not config.by_line or self.is_legacy:
+    def _names_in(self, config: Config, lists: list[Config]) -> Names:
+        """Return a list's names by number, where it can be read in more than one way."""
+        if self._is_legacy:
             return config.names
-        readings = [config.names, config.by_line]
-        agreed = [names for names in readings if any(other.names == names for other in lists if not other.by_line)]
-        fitting = agreed or [names for names in readings if self._used.keys() <= names.keys()] or readings[:1]
-        gaps = [after - before for before, after in pairwise(config.by_line)]
+        if list(config.names) == [0] and any(number != 0 for number in self._rows_per_number):
+            return _names_on_one_line(str(config.names[0])) or config.names
+        if config.by_line:
+            return self._names_with_blank_lines(config, config.by_line, lists)
+        return config.names
+
+    def _names_with_blank_lines(self, config: Config, by_line: Names, lists: list[Config]) -> Names:
+        """Darknet counts a blank line as a class, and people do not. Another list or the rows may tell."""
+        readings = [config.names, by_line]
+        plain_lists = [other.names for other in lists if not other.by_line]
+        fitting = [names for names in readings if names in plain_lists]
+        if not fitting:
+            fitting = [names for names in readings if self._rows_per_number.keys() <= names.keys()]
+        if not fitting:
+            return config.names
+
+        gaps = [after - before for before, after in pairwise(by_line)]
         is_double_spaced = len(gaps) > 1 and min(gaps) == max(gaps) > 1
-        for at in sorted(self._used) if len(fitting) > 1 and not is_double_spaced else ():
-            if config.names[at] != config.by_line[at]:
-                blank = next(line for line in config.names if line not in config.by_line)
-                finding = f"class {at} is {shown(config.by_line[at])} if it counts, else {shown(config.names[at])}"
-                message = f"the line has no name, and {finding}. Remove the line, or put a name on it."
-                self.collector.report("unreadable-labels", config.path, message, f"line {blank + 1}")
-                break
+        if len(fitting) > 1 and not is_double_spaced:
+            self._report_if_readings_differ(config, by_line)
         return fitting[0]
 
-    def _unnamed(self, number: int, label_file: str) -> int:
-        if not 0 <= number < self._first_stray:
+    def _report_if_readings_differ(self, config: Config, by_line: Names) -> None:
+        for number in sorted(self._rows_per_number):
+            if config.names[number] != by_line[number]:
+                blank = next(line for line in config.names if line not in by_line)
+                finding = f"class {number} is {shown(by_line[number])} if it counts, else {shown(config.names[number])}"
+                message = f"the line has no name, and {finding}. Remove the line, or put a name on it."
+                self.collector.report("unreadable-labels", config.path, message, f"line {blank + 1}")
+                return
+
+    def _unnamed_class(self, number: int, label_file: str) -> int:
+        if not 0 <= number < self._first_stray_number:
             advice = "Correct it, or name the classes in a data.yaml or classes.txt."
             raise LabelError(f"the class is {number}, which has no name and is far from the usual numbers. {advice}")
         if not self.collector.classes:
@@ -106,16 +191,23 @@ class Classes:
         return self.collector.numbered_class(number)
 
     @cached_property
-    def _first_stray(self) -> int:
-        return first_stray(self._used)
+    def _first_stray_number(self) -> int:
+        return first_stray(self._rows_per_number)
 
     @cached_property
-    def _used(self) -> Counter[int]:
-        """How many rows each class number has."""
-        used: Counter[int] = Counter()
-        for path in self.label_files:
-            with suppress(LabelError):  # it is reported when the file is read
+    def _rows_per_number(self) -> Counter[int]:
+        """Whatever is wrong with a file is passed over here, since it is reported when the file is read."""
+        counts: Counter[int] = Counter()
+        for path in self._label_files:
+            with suppress(LabelError):
                 for _, line in read_lines(path, Collector(options=self.collector.options)):
                     with suppress(LabelError):
-                        used.update(number for number, _ in parse_line(line))
-        return used
+                        counts.update(row.class_number for row in parse_line(line))
+        return counts
+
+
+def _names_on_one_line(line: str) -> Names | None:
+    names = [name.strip(" '\"") for name in re.split(r"[,;\t]", line.strip("[]"))]
+    if len(names) == 1:
+        return None
+    return dict(enumerate(filter(None, names)))

@@ -202,7 +202,7 @@ def test_boxes_with_one_sensible_repair_get_it(tmp_path, bbox, box, kind):
         ({"bbox": None}, "no box and no usable mask"),
         ({"bbox": [1, 2, 3]}, "four numbers"),
         ({"bbox": [1, 2, 3, 4, 30]}, "oriented box"),
-        ({"attributes": {"rotation": 30.0}}, "oriented box"),
+        ({"rotation": 30.0}, "oriented box"),
         ({"keypoints": [5, 7, 2]}, "keypoints.*format=coco"),
         ({"bbox": [0.1, 0.2, 0.4, 0.4]}, "fractions"),
     ],

@@ -41,17 +41,17 @@ def test_grouped_polygons_are_one_object_and_tags_and_hidden_shapes_are_none(tmp
     assert (dataset.classes, entry["bbox"], len(entry["segmentation"])) == (["a"], [1, 1, 12, 14], 2)
 
 
-def test_turned_boxes_and_lines_are_refused_until_the_format_is_named(tmp_path):
+def test_lines_are_refused_until_the_format_is_named(tmp_path):
     box = '<box label="a" xtl="15" ytl="10" xbr="25" ybr="20" rotation="{}"/>\n'
     assert objects(load(tmp_path, box.format(270)))[0]["bbox"] == pytest.approx([15, 10, 25, 20])
     shapes = box.format(45) + '<polyline label="lane" points="1,1;5,5"/>'
-    with pytest.raises(DataError, match=r"(?s)line 3: the file has oriented boxes.*line 4: the file has lines"):
+    with pytest.raises(DataError, match=r"line 4: the file has lines"):
         load(tmp_path, shapes)
     dataset, reach = load(tmp_path, shapes, format="cvat"), 5 * math.sqrt(2)
     assert [entry["bbox"] for entry in objects(dataset)] == [
         pytest.approx([20 - reach, 15 - reach, 20 + reach, 15 + reach])
     ]
-    assert kinds(dataset.problems) == ["read-as-plain"] * 2
+    assert kinds(dataset.problems) == ["read-as-plain"]
 
 
 @pytest.mark.parametrize(

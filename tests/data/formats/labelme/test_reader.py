@@ -45,9 +45,7 @@ def test_a_painted_mask_lands_at_its_box(tmp_path):
     assert annotation["segmentation"]["counts"] == coco_mask.encode(expected)["counts"].decode()
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [("point", "a keypoint"), ("rotation", "an oriented"), ("line", "a line")]
-)
+@pytest.mark.parametrize(("kind", "message"), [("point", "a keypoint"), ("line", "a line")])
 def test_other_shapes_are_refused(tmp_path, kind, message):
     with pytest.raises(DataError, match=rf"a\.json, shapes\[0\]: this is {message}"):
         load_shapes(tmp_path, {"shape_type": kind, "points": [[1, 2]]})

@@ -82,8 +82,6 @@ def test_a_rectangle_turns_about_its_top_left_corner_in_pixels(tmp_path):
     assert scenes_of(load(tmp_path, with_values(value | {"rotation": 90})))[0].objects == [
         ("cat", [14, 6, 20, 16], None)
     ]
-    with pytest.raises(DataError, match=r"oriented boxes.*format=labelstudio"):
-        load(tmp_path, with_values(value | {"rotation": 30}))
 
 
 def test_keypoints_are_refused_until_the_format_is_named(tmp_path):

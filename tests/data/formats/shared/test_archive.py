@@ -117,4 +117,4 @@ def test_a_code_page_that_cannot_be_told_is_asked_for(tmp_path):
     path = zipped_by_windows(tmp_path, "кошка", "koi8_r", "coco")
     with pytest.raises(DataError, match=r"a\.zip does not say which encoding.*dataloader\.dataset\.encoding"):
         load_dataset(path)
-    assert Path(load_dataset(path, encoding="koi8_r").splits["train"].file_name(0)).is_file()
+    assert [file.name for file in Path(archive.unpacked(str(path), "koi8_r")).rglob("*.png")] == ["кошка.png"]

@@ -7,6 +7,7 @@ from memdet import load_dataset
 from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.text import read_text
 from memdet.data.options import DatasetOptions
+from memdet.data.problems import LabelError
 from memdet.errors import DataError
 
 NAMES = {
@@ -39,16 +40,21 @@ def test_valid_utf8_is_never_taken_for_anything_else(tmp_path_factory, text):
     assert read(tmp_path_factory.getbasetemp() / "any.txt", text.encode()) == (text, [])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_every_form_of_unicode_gives_short_names_of_any_script(tmp_path, encoding):
     for _, name in PAIRS:
         assert read(tmp_path / "a.txt", f"0 {name}".encode(encoding)) == (f"0 {name}", [])
 
 
-def test_the_key_names_the_code_page_and_utf8_files_beside_it_stay_utf8(tmp_path):
+def test_utf16_without_a_mark_is_refused_until_it_is_named(tmp_path):
+    with pytest.raises(LabelError, match="UTF-16 without a byte order mark"):
+        read(tmp_path / "a.txt", "0 кот".encode("utf-16-le"))
+    assert read(tmp_path / "a.txt", "0 кот".encode("utf-16-le"), encoding="utf-16-le") == ("0 кот", [])
+
+
+def test_the_key_names_the_code_page(tmp_path):
     for encoding, name in PAIRS:
         assert read(tmp_path / "a.txt", name.encode(encoding), encoding=encoding) == (name, [])
-        assert read(tmp_path / "a.txt", name.encode(), encoding=encoding) == (name, [])
 
 
 def test_a_guessed_code_page_is_named_with_the_key_that_settles_it(tmp_path, monkeypatch):
@@ -72,7 +78,11 @@ def test_the_systems_code_page_is_the_first_guess(tmp_path, monkeypatch):
 
 def test_xml_gives_its_names_under_a_true_declaration_and_under_a_stale_one(tmp_path):
     for encoding, name in PAIRS:
-        assert load_dataset(write(tmp_path / "a.xml", xml(name, encoding).encode(encoding))).classes == [name]
+        true = load_dataset(write(tmp_path / "a.xml", xml(name, encoding).encode(encoding)))
+        if name in NAMES["gbk"][:3]:
+            assert "dataloader.dataset.encoding=gbk" in true.problems[0].message
+        else:
+            assert (true.classes, true.problems) == ([name], [])
         assert load_dataset(write(tmp_path / "a.xml", xml(name, encoding).encode())).classes == [name]
     for name in ("café", "été", "кот", "ねこ", "고양이"):
         assert load_dataset(write(tmp_path / "a.xml", xml(name, "GBK").encode())).classes == [name]

@@ -40,7 +40,7 @@ def test_spellings_and_slips_give_the_clean_record(tmp_path, old, new, problems)
         ("<xmin>10<", "<xmin>1,250<", "line 4: <xmin> is '1,250'"),
         ("<name>dog</name>", "", "line 4: the class name is missing"),
         ("<name>dog", "<name>R&D", "line 4: this is not valid XML"),
-        ("<name>dog</name>", "<name>dog</name><robndbox/>", "line 4: this is an oriented box"),
+        ("<name>dog</name>", "<name>dog</name><robndbox/>", "line 4: <cx> is missing"),
     ],
 )
 def test_an_unreadable_object_is_named_with_its_line(tmp_path, old, new, message):
@@ -49,8 +49,8 @@ def test_an_unreadable_object_is_named_with_its_line(tmp_path, old, new, message
 
 
 def test_a_declared_code_page_is_honoured(tmp_path):
-    text = '<?xml version="1.0" encoding="GBK"?>' + voc_text(Scene("a", objects=[("猫", [1, 2, 3, 4], None)]))
-    assert load_dataset(write(tmp_path / "a.xml", text.encode("gbk"))).classes == ["猫"]
+    text = '<?xml version="1.0" encoding="GBK"?>' + voc_text(Scene("a", objects=[("汽车", [1, 2, 3, 4], None)]))
+    assert load_dataset(write(tmp_path / "a.xml", text.encode("gbk"))).classes == ["汽车"]
 
 
 def test_trainval_adds_only_what_no_other_list_has(tmp_path):

@@ -58,10 +58,9 @@ def test_a_bad_row_is_refused_with_file_and_line(tmp_path, row, message):
     assert f"a.txt, line 3: {message}" in str(error.value)
 
 
-def test_rotated_rectangles_are_refused_unless_the_format_is_named(tmp_path):
-    with pytest.raises(DataError, match=r"oriented boxes.*format=yolo"):
-        load_rows(tmp_path, DIAMOND)
-    assert scenes_of(load_rows(tmp_path, DIAMOND, format="yolo"))[0].objects[0][2] == [20, 3, 36, 15, 20, 27, 4, 15]
+def test_a_stretched_rectangle_is_an_oriented_box_unless_corners_are_not_wanted(tmp_path):
+    assert load_rows(tmp_path, DIAMOND).splits["train"].is_oriented
+    assert scenes_of(load_rows(tmp_path, DIAMOND, corners="never"))[0].objects[0][2] == [20, 3, 36, 15, 20, 27, 4, 15]
 
 
 def test_a_rectangle_among_other_polygons_is_a_polygon(tmp_path):
