@@ -41,13 +41,13 @@ class OnnxModel:
 
     def __init__(self, path: Path, device: torch.device = device, may_use_cpu: bool = True) -> None:
         require_packages("onnx", "onnxruntime")
-        self.path, self._session = path, _open(path, device, may_use_cpu)
-        stored = self._session.get_modelmeta()
+        self.path, self.session = path, _open(path, device, may_use_cpu)
+        stored = self.session.get_modelmeta()
         if stored.producer_name != PRODUCER:
             raise WeightsError(f"{path} was not written by `memdet export`, so its inputs and classes are unknown.")
         self._has_warned = False
-        self._inputs = {item.name: item.shape for item in self._session.get_inputs()}
-        outputs = self._session.get_outputs()
+        self._inputs = {item.name: item.shape for item in self.session.get_inputs()}
+        outputs = self.session.get_outputs()
         self._takes_batches, self.predicts_masks = len(outputs[1].shape) == 2, len(outputs) == 4
         try:
             about = {name: json.loads(text) for name, text in stored.custom_metadata_map.items() if name in METADATA}
@@ -132,7 +132,7 @@ class OnnxModel:
             "image": np.pad(pixels, [(0, 0), (0, 0), *padding]),
             "size": np.tile(size, (len(images), 1)) if self._takes_batches else size,
         }
-        outputs = map(torch.from_numpy, self._session.run(None, {name: inputs[name] for name in self._inputs}))
+        outputs = map(torch.from_numpy, self.session.run(None, {name: inputs[name] for name in self._inputs}))
         return [_as_instances(*own) for own in (zip(*outputs, strict=True) if self._takes_batches else [outputs])]
 
     def _warn_if_shrunk(self, images: Sequence[Tensor]) -> None:

@@ -1,14 +1,15 @@
 import json
-import re
 import runpy
 import shutil
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import detectron2_source
 import numpy as np
 import pytest
 import torch
+from onnx_clients import assert_same_as_predict, documented_detect
 from PIL import Image
 from saved_runs import CLASSES, photo, saved_run
 from tensorrt_table import beyond_tensorrt
@@ -31,26 +32,10 @@ def exported(folder, kind, format, output, **changes):
     return detector, export(detector, format, folder / output, photo(folder / "check.png"))
 
 
-def documented_detect():
-    """The function of docs/export.md, which uses an ONNX file with nothing but its metadata."""
-    page = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
-    names = {}
-    exec(next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def detect" in block), names)
-    return names["detect"]
-
-
-def assert_same_as_predict(detect, path, detector, height, width):
-    image = photo(None, height, width, seed=1)
-    expected = detector(image, threshold=0).detections
-    found = [item for item in detect(path, image) if item[1] > 0]
-    assert len(found) == len(expected) > 2
-    # The ViT's own tokens (class_pool) turn a box's rounding, 1e-4 pixels, into up to 7e-5 of a score.
-    tolerance = 2e-4 if detector.model.arguments.get("class_pool") else 1e-5
-    for item in expected[:8]:
-        assert any(
-            label == item.label and abs(score - item.score) < tolerance and np.allclose(box, item.box, atol=0.01)
-            for label, score, box in found
-        )
+def released_detect(path, image):
+    """The client that release 0.1.0 documented."""
+    found = runpy.run_path(RELEASED / "onnx_client.py")["detect"](path, image)
+    return [{"label": label, "score": score, "box": box} for label, score, box in found]
 
 
 @pytest.mark.parametrize(
@@ -74,13 +59,15 @@ def test_onnx_gives_the_detections_of_predict_for_any_shape_of_photo(tmp_path, k
     detector.threshold, path = 0, tmp_path / "model.onnx"
     export(detector, "onnx", path, photo(tmp_path / "check.png", 300, 400))
 
-    released = runpy.run_path(RELEASED / "onnx_client.py")["detect"]
     for shape in ((300, 400), (250, 250), (400, 300), (200, 110), (40, 600)):
         assert_same_as_predict(documented_detect(), path, detector, *shape)
         if kind not in ("yolos", "detr") or shape == (300, 400):  # that client stretches every photo for these
-            assert_same_as_predict(released, path, detector, *shape)
+            assert_same_as_predict(released_detect, path, detector, *shape)
     assert b"site-packages" not in path.read_bytes()
     assert not beyond_tensorrt(path)
+    if find_spec("openvino"):  # which the test extra has on Linux
+        for shape in ((300, 400), (200, 110)):
+            assert_same_as_predict(documented_detect("openvino"), path, detector, *shape, score_tolerance=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +91,7 @@ def test_a_fixed_shape_is_that_of_the_image_and_replaces_an_earlier_export(tmp_p
     assert [side.dim_value for side in onnx.load(path).graph.input[0].type.tensor_type.shape.dim] == [1, 3, *shape]
     assert not beyond_tensorrt(path)
     assert_same_as_predict(documented_detect(), path, detector, 300, 400)
-    assert_same_as_predict(runpy.run_path(RELEASED / "onnx_client.py")["detect"], path, detector, 300, 400)
+    assert_same_as_predict(released_detect, path, detector, 300, 400)
 
     file = Detector.load(path, device="cpu")
     file(photo(None, 300, 400))
@@ -116,7 +103,7 @@ def test_a_fixed_shape_is_that_of_the_image_and_replaces_an_earlier_export(tmp_p
         with pytest.raises(InputError, match=f"{other[1]}x{other[0]}.*fixed shape"):
             file(photo(None, *other))
         with pytest.raises(ValueError, match="proportions"):
-            documented_detect()(path, photo(None, *other))
+            list(documented_detect()(path, photo(None, *other)))
     assert sum("shrunk" in note for note in notes) == (kind == "small")
 
 

@@ -78,7 +78,7 @@ def test_a_weak_copy_does_not_move_a_box_and_another_class_is_not_merged():
 def test_the_onnx_pages_example_finds_each_object_once():
     def detect(path, tile):
         found = ndimage.find_objects(ndimage.label(np.asarray(tile))[0])
-        return [("cat", 1.0, np.array([x.start, y.start, x.stop, y.stop])) for y, x in found]
+        return [{"label": "cat", "score": 1, "box": np.array([x.start, y.start, x.stop, y.stop])} for y, x in found]
 
     page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
     names = {"np": np, "detect": detect}
