@@ -17,11 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.errors import InputError
-from memdet.evaluation.evaluate import evaluate
+from memdet.evaluation.evaluate import predict_labelled, score_predicted
 from memdet.evaluation.labelled import Labelled
 from memdet.exporters.progress import stage
 from memdet.inference.detector import Detector
 from memdet.inference.onnx_model import OnnxModel
+from memdet.inference.thresholds import Thresholds
 from memdet.models.protocol import DetectionModel
 from memdet.units import GIB, format_size
 
@@ -68,7 +69,7 @@ def quantise(path: Path, data: Int8Data) -> list[str]:
         quantised = Detector.load(int8_path, device="cpu")
 
     with stage(f"Scoring fp32 and int8 on {len(scoring)} {scoring.split} images"):
-        scores = [evaluate(detector, scoring).summary.scores for detector in (original, quantised)]
+        scores = [_scores(detector, scoring) for detector in (original, quantised)]
         seconds = _median_seconds([_session_of(original), _session_of(quantised)], feeds[:TIMED_FEEDS])
 
     unit = "a tile" if original.predictor.tiling else "an image"
@@ -89,6 +90,11 @@ def _spread(labelled: Labelled, most: int) -> Labelled:
     """Take at most so many images, evenly from the first to the last."""
     indices = np.linspace(0, len(labelled) - 1, min(most, len(labelled))).round().astype(int)
     return replace(labelled, records=labelled.records.select(indices))
+
+
+def _scores(detector: Detector, labelled: Labelled) -> dict[str, float | None]:
+    predicted = predict_labelled(detector, labelled, batch_size=1, on_image=lambda *_: None)
+    return score_predicted(detector, predicted, Thresholds(detector.threshold)).scores
 
 
 def _session_of(detector: Detector) -> Any:
@@ -122,7 +128,7 @@ def _feeds_for(detector: Detector, labelled: Labelled) -> list[Feed]:
     recorder = _RecordingSession(detector.model.session)
     detector.model.session = recorder
     try:
-        evaluate(detector, labelled, batch_size=1)
+        predict_labelled(detector, labelled, batch_size=1, on_image=lambda *_: None)
     finally:
         detector.model.session = recorder.session
     return recorder.feeds
