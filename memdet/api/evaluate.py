@@ -8,15 +8,13 @@ from typing import Any
 from memdet.api.trained import open_detector, watching
 from memdet.config.selection import PathOrName
 from memdet.errors import DataError, InputError
-from memdet.evaluation.analysis import sweep_thresholds
 from memdet.evaluation.evaluate import OnImage, Predicted, coco_ids, predict_labelled, score_predicted
 from memdet.evaluation.labelled import Labelled, choose_images
-from memdet.evaluation.scoring import ground_truth
 from memdet.inference.detector import Detector, Overrides
 from memdet.inference.outputs import OutputFolder
 from memdet.inference.predictor import ImageResult
 from memdet.inference.result import Result
-from memdet.inference.thresholds import Goal, SweepTable, Threshold, Thresholds
+from memdet.inference.thresholds import Goal, Threshold, Thresholds
 from memdet.report.scores import write_scores_report
 from memdet.report.sections import Confusion
 from memdet.runs.summary import ON_TRAINING_IMAGES, Summary
@@ -88,7 +86,8 @@ def evaluate(
         validation = predicted
         if data or val_data or labelled.split != "val":
             validation = _predict_validation(detector, data, dataset_keys, batch_size)
-        thresholds = Thresholds(goal.choose(_sweep_of(validation))["threshold"])
+        sweep = score_predicted(detector, validation).sweep
+        thresholds = Thresholds(goal.choose(sweep)["threshold"])
     summary = score_predicted(detector, predicted, thresholds)
     scores = _scores_of(summary, detector.classes, thresholds, skipped)
 
@@ -148,10 +147,6 @@ def _predict_validation(
             raise InputError(f"{error}\n{advice}") from error
     with watching("choosing the threshold", len(labelled), skipped=[]) as on_image:
         return predict_labelled(detector, labelled, batch_size, on_image)
-
-
-def _sweep_of(predicted: Predicted) -> SweepTable:
-    return sweep_thresholds(map(ground_truth, predicted.labelled), predicted.predictions).table()
 
 
 def _scores_of(summary: Summary, classes: Sequence[str], thresholds: Thresholds, skipped: list[str]) -> Scores:

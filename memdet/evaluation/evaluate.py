@@ -30,7 +30,9 @@ class Predicted:
     predictions: list[Instances]
 
 
-def predict_labelled(detector: Detector, labelled: Labelled, batch_size: int | None, on_image: OnImage) -> Predicted:
+def predict_labelled(
+    detector: Detector, labelled: Labelled, batch_size: int | None = None, on_image: OnImage | None = None
+) -> Predicted:
     """Predict a split's images, and leave out those that cannot be read."""
     predictions = {}
     with explaining_memory():
@@ -38,16 +40,17 @@ def predict_labelled(detector: Detector, labelled: Labelled, batch_size: int | N
             if result.prediction is not None and result.error is None:
                 predictions[index] = result.prediction
             detector.warn_if_huge(result)
-            on_image(index, result)
-    if not predictions:
-        raise DataError(f"None of the {labelled.split} images of {labelled.source} could be predicted.")
-    records = labelled.records.select(np.array(list(predictions)))
+            if on_image:
+                on_image(index, result)
+    records = labelled.records.select(np.array(list(predictions), np.int64))
     return Predicted(replace(labelled, records=records), list(predictions.values()))
 
 
-def score_predicted(detector: Detector, predicted: Predicted, thresholds: Thresholds) -> Summary:
-    """Return the scores, and the mistakes at `thresholds`."""
+def score_predicted(detector: Detector, predicted: Predicted, thresholds: Thresholds | None = None) -> Summary:
+    """Return the scores, and the mistakes at `thresholds`, or else at the best threshold for these images."""
     labelled, predictions = predicted.labelled, predicted.predictions
+    if not predictions:
+        raise DataError(f"None of the {labelled.split} images of {labelled.source} could be predicted.")
     is_of_known_class = np.isin(labelled.records.class_ids, list(labelled.class_ids))
     has_true_masks = bool((labelled.records.has_mask & is_of_known_class).any())
     masks = detector.model.predicts_masks and has_true_masks
