@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from memdet.api.estimate import estimate_memory
+    from memdet.api.estimate import estimate_memory, estimate_time
     from memdet.api.evaluate import evaluate
     from memdet.api.export import export
     from memdet.api.plan import plan
@@ -25,6 +25,7 @@ __all__ = [
     "ImageMasks",
     "Instances",
     "estimate_memory",
+    "estimate_time",
     "evaluate",
     "export",
     "load_dataset",
@@ -43,6 +44,7 @@ _HOMES = {
     "ImageMasks": "structures",
     "Instances": "structures",
     "estimate_memory": "api.estimate",
+    "estimate_time": "api.estimate",
     "evaluate": "api.evaluate",
     "export": "api.export",
     "load_dataset": "data.datasets.catalog",

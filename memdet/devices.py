@@ -21,6 +21,8 @@ ROCM_NOTE = "Plans are made for NVIDIA cards. On ROCm a plan is only a first gue
 
 
 class DriverCard(NamedTuple):
+    """A card as NVIDIA's driver reports it."""
+
     name: str
     capability: tuple[int, int]
     free_bytes: int
@@ -31,7 +33,7 @@ def find_device(name: str) -> torch.device:
     parts = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(name))
     if parts is None:
         raise InputError(f"The device must be auto, cpu, cuda or cuda:N, not '{name}'.")
-    if parts[0] == "cpu" or (parts[0] == "auto" and not torch.cuda.is_available()):
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(parts[1] or 0)
     if not torch.cuda.is_available() or index >= torch.cuda.device_count():
@@ -47,11 +49,13 @@ def choose_device(name: str, local_rank: int = 0, local_size: int = 1) -> torch.
     if local_size > 1:
         if name not in ("auto", "cuda"):
             raise ConfigError(f"train.device={name} is one GPU. To choose several, set CUDA_VISIBLE_DEVICES.")
-        if local_size > (found := torch.cuda.device_count()):
+        found = torch.cuda.device_count()
+        if local_size > found:
             raise ConfigError(f"{local_size} GPUs are asked for, and PyTorch finds {found}. Lower --num-gpus.")
         device = torch.device("cuda", local_rank)
     torch.cuda.set_device(device)
-    if problem := diagnose():
+    problem = diagnose()
+    if problem:
         raise MemdetError(problem)
     _use_prebuilt_kernels()
     check_pinning()
@@ -59,16 +63,28 @@ def choose_device(name: str, local_rank: int = 0, local_size: int = 1) -> torch.
 
 
 def best_precision(card_name: str, capability: tuple[int, int]) -> Precision:
-    return "bf16" if capability >= NATIVE_BF16 else "fp32" if BROKEN_FP16.search(card_name) else "fp16"
+    """Return the precision in which a card trains fastest, of those that work on it."""
+    if capability >= NATIVE_BF16:
+        return "bf16"
+    if BROKEN_FP16.search(card_name):
+        return "fp32"
+    return "fp16"
 
 
 def precision_for(best: Precision | None, enabled: bool | None, dtype: Any) -> Precision:
-    """Apply `train.amp`, with None for `auto`, to a card with this best precision, or with None to the CPU."""
+    """Apply `train.amp` to a card whose best precision is `best`, or with None to the CPU.
+
+    For `enabled` and `dtype`, None stands for `auto`.
+    """
     if enabled is False:
         return "fp32"
     if dtype == "bf16" and best not in (None, "bf16"):
-        raise ConfigError("train.amp.dtype is bf16, which this card lacks. Use auto.")
-    return dtype or best or ("bf16" if enabled else "fp32")
+        raise ConfigError("train.amp.dtype is bf16, which this card lacks. Set it to auto.")
+    if dtype:
+        return dtype
+    if best:
+        return best
+    return "bf16" if enabled else "fp32"
 
 
 def training_target(
@@ -84,27 +100,43 @@ def training_target(
 
 def target_for(device: torch.device, amp: Mapping[str, Any], trained_on: str | None = None) -> DeviceProfile:
     """Return the target for prediction: a stored run's `train.amp`, as far as it suits this device."""
-    enabled, dtype = (None if amp.get(key) == "auto" else amp.get(key) for key in ("enabled", "dtype"))
-    if device.type == "cpu":
-        # Half precision can be a hundred times slower here, so what was chosen for a GPU does not carry over.
-        return training_target(device, enabled if trained_on == "cpu" else False, dtype)
-    return training_target(device, enabled, dtype if training_target(device).precision == "bf16" else None)
+    chosen = {key: value for key, value in amp.items() if value != "auto"}
+    enabled = chosen.get("enabled")
+    dtype = chosen.get("dtype")
+    if device.type == "cpu" and trained_on != "cpu":
+        enabled = False  # half precision can be a hundred times slower here, so a GPU's choice does not carry over
+    if device.type == "cuda" and training_target(device).precision != "bf16":
+        dtype = None  # an older card has only one precision that works
+    return training_target(device, enabled, dtype)
 
 
 def diagnose() -> str | None:
     """Return the problem and its fix, or None if PyTorch can run on the current card."""
     if torch.cuda.is_available():
-        capability, architectures = torch.cuda.get_device_capability(), torch.cuda.get_arch_list()
-        if torch.version.hip or has_kernels_for(capability, architectures):
-            return None
-        name, built_for = torch.cuda.get_device_name(), ", ".join(architectures)
-        return f"This PyTorch has no kernels for the {name}; it was built for {built_for}. {_reinstall(capability)}"
-    card = next(iter(driver_cards().values()), None)
-    if card is None and torch.version.hip:
+        return _missing_kernels()
+    cards = list(driver_cards().values())
+    if cards:
+        return _unusable_card(cards[0])
+    if torch.version.hip:
         return "This PyTorch is built for ROCm and finds no AMD card, so runs use the CPU. Check the amdgpu driver."
-    if card is None:
-        cpu_only = "" if torch.version.cuda else f" This PyTorch is also CPU-only. {_reinstall(OLDEST_IN_CUDA_13)}"
-        return f"No NVIDIA driver reports a card, so runs use the CPU. If you have one, install its driver.{cpu_only}"
+    problem = "No NVIDIA driver reports a card, so runs use the CPU. If you have one, install its driver."
+    if not torch.version.cuda:
+        problem += f" This PyTorch is also CPU-only. {_reinstall(OLDEST_IN_CUDA_13)}"
+    return problem
+
+
+def _missing_kernels() -> str | None:
+    capability = torch.cuda.get_device_capability()
+    architectures = torch.cuda.get_arch_list()
+    if torch.version.hip or has_kernels_for(capability, architectures):
+        return None
+    return (
+        f"This PyTorch has no kernels for the {torch.cuda.get_device_name()}; it was built for "
+        f"{', '.join(architectures)}. {_reinstall(capability)}"
+    )
+
+
+def _unusable_card(card: DriverCard) -> str:
     if not torch.version.cuda:
         build = "built for ROCm" if torch.version.hip else "CPU-only, as PyPI's wheel for Windows is"
         return f"This PyTorch is {build}, and cannot use the {card.name}. {_reinstall(card.capability)}"
@@ -116,17 +148,22 @@ def diagnose() -> str | None:
 
 def unused_card_warning(name: str, device: torch.device) -> str | None:
     """Say why `auto` came to the CPU on a machine that has a card."""
-    return diagnose() if name == "auto" and device.type == "cpu" and driver_cards() else None
+    if name == "auto" and device.type == "cpu" and driver_cards():
+        return diagnose()
+    return None
 
 
 def has_kernels_for(capability: tuple[int, int], architectures: list[str]) -> bool:
     """Binary kernels run on later cards of their major version, and PTX (`compute_`) on all later cards."""
     for architecture in architectures:
-        if parts := re.match(r"(sm|compute)_(\d+)(\d)", architecture):
-            built = int(parts[2]), int(parts[3])
-            if built <= capability and (parts[1] == "compute" or built[0] == capability[0]):
-                return True
-    return not architectures
+        parts = re.match(r"(?P<form>sm|compute)_(?P<major>\d+)(?P<minor>\d)", architecture)
+        if parts is None:
+            continue
+        built_for = int(parts["major"]), int(parts["minor"])
+        is_same_major = built_for[0] == capability[0]
+        if built_for <= capability and (is_same_major or parts["form"] == "compute"):
+            return True
+    return not architectures  # a build that lists none is given the benefit of the doubt
 
 
 def driver_cards() -> dict[str, DriverCard]:
@@ -135,10 +172,13 @@ def driver_cards() -> dict[str, DriverCard]:
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
-            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
-                name, memory = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle)
-                capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-                cards[pynvml.nvmlDeviceGetUUID(handle)] = DriverCard(name, capability, memory.free)
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                cards[pynvml.nvmlDeviceGetUUID(handle)] = DriverCard(
+                    name=pynvml.nvmlDeviceGetName(handle),
+                    capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+                    free_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).free,
+                )
         finally:
             pynvml.nvmlShutdown()
     return cards
@@ -146,7 +186,8 @@ def driver_cards() -> dict[str, DriverCard]:
 
 def _use_prebuilt_kernels() -> None:
     """Later releases of PyTorch send a few operators, such as a `bmm` of inner size 1, to Triton, which needs gcc."""
-    if python_native := getattr(torch.backends, "python_native", None):
+    python_native = getattr(torch.backends, "python_native", None)
+    if python_native:
         python_native.triton.disable()
 
 

@@ -20,7 +20,8 @@ StaticFunction = Callable[..., Sequence[Tensor]]  # of an Execution and some ten
 THIS_SYSTEM: System = "windows" if sys.platform == "win32" else "linux"
 MOST_COMPILATIONS = 64  # of one function, which all blocks share; shapes beyond that run as they are written
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# By operator, for those that models define. Importing PyTorch's own table warns where there is no Triton.
+# How to count the FLOPs of the operators that models define. They do not go into PyTorch's own table, since importing
+# that warns where there is no Triton.
 OWN_FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
@@ -44,12 +45,15 @@ class DeviceProfile:
 
     def kernel(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Return a block's function as training runs it. Evaluation has too many shapes to be worth compiling."""
-        return _compiled(function) if self.compiled and torch.is_grad_enabled() else function
+        if self.compiled and torch.is_grad_enabled():
+            return _compiled(function)
+        return function
 
     def autocast(self, device: torch.device, cache: bool = False) -> torch.autocast:
         """Return the autocast context for tensors that really live on `device`."""
-        half = self.precision != "fp32"
-        return torch.autocast(device.type, DTYPES[self.precision] if half else None, enabled=half, cache_enabled=cache)
+        if self.precision == "fp32":
+            return torch.autocast(device.type, enabled=False, cache_enabled=cache)
+        return torch.autocast(device.type, DTYPES[self.precision], cache_enabled=cache)
 
     def fallback(self, error: Exception) -> "tuple[DeviceProfile, str] | None":
         """Return the target for another try after an error other than running out of memory, and a note, if any."""
@@ -64,9 +68,9 @@ class DeviceProfile:
 
 @dataclass(frozen=True)
 class MemorySettings:
-    """The settings that decide what a step costs."""
+    """The settings that decide what a step costs in memory and time. Only `8bit` state changes what it learns."""
 
-    micro_batch_size: int = 1
+    micro_batch_size: int = 1  # the images in one pass through the model
     recomputed: int = 0  # how many of the model's `recomputable()` parts, counted from the first
     optimizer_state: OptimizerState = "fp32"
     offload_gradients: bool = False  # with `host` state, accumulate them there too
@@ -78,7 +82,7 @@ class Execution:
     """What a model needs to know for one pass."""
 
     target: DeviceProfile = DeviceProfile()
-    recompute: frozenset[str] = frozenset()
+    recompute: frozenset[str] = frozenset()  # the parts that keep no activations, and run again in backward
     # Hold every size that depends on values at its cap, as a trained model can: for plans and probes.
     worst_case: bool = False
     # Set where the run uses CUDA graphs. It takes over the call of `static`.
@@ -100,9 +104,12 @@ class Execution:
         What it launches must follow from the inputs' shapes alone. So it reads no value, uploads nothing and draws no
         random numbers, and its weights are those of the model's `static_module`.
         """
-        return self.replay(function, self, inputs) if self.replay else function(self, *inputs)
+        if self.replay:
+            return self.replay(function, self, inputs)
+        return function(self, *inputs)
 
 
 @cache
 def _compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    return torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS)(torch.compile(function))
+    with_higher_limit = torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS)
+    return with_higher_limit(torch.compile(function))

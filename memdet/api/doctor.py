@@ -28,10 +28,11 @@ from memdet.models.vitdet import self_check
 from memdet.planner.budget import Budget
 from memdet.planner.costs import Costs
 from memdet.planner.driver import PlanningError, make_plan
-from memdet.planner.measure import beside, measure
+from memdet.planner.measure import beside, measure, time_beside
 from memdet.planner.tiers import preset_job
+from memdet.planner.timer import Timer
 from memdet.ram import usable_ram
-from memdet.units import GIB, format_size
+from memdet.units import GIB, format_duration, format_settings, format_size
 
 Facts = Iterator[tuple[str, str]]
 
@@ -48,6 +49,8 @@ STEP_IMAGES = 8
 
 @dataclass(frozen=True)
 class Part:
+    """One part of the report: facts by their labels, and why it failed, if it did."""
+
     name: str
     facts: dict[str, str] = field(default_factory=dict)  # as far as it got
     failure: str | None = None
@@ -55,21 +58,30 @@ class Part:
 
 def examine(measuring: bool) -> Iterator[Part]:
     """Yield each part as it is done. One that fails does not stop the next."""
-    if not measuring:
-        yield _attempt("machine", partial(_machine, measuring))
-        return
-    prefer_expandable_segments()  # as training does
+    if measuring:
+        prefer_expandable_segments()  # as training does
     yield _attempt("machine", partial(_machine, measuring))
-    device, card = CPU, None
-    with suppress(MemdetError, RuntimeError):  # the first part has said why
-        device, card = choose_device("auto"), installed_card()
+    if not measuring:
+        return
+    try:
+        device = choose_device("auto")
+        card = installed_card()
+    except (MemdetError, RuntimeError):  # the first part has said why
+        device = CPU
+        card = None
     yield _attempt("tracer", _tracer)
     yield _attempt("attention", partial(_attention, device))
     for state in OPTIMIZER_TOLERANCE:
         yield _attempt(f"optimizer with {state} state", partial(_optimizer, state, device))
-    for preset in (recommended_for(card.budget_bytes), "yolos_small") if card else ("demo", "yolos_tiny"):
+    if card:
+        stepped_presets = (recommended_for(card.budget_bytes), "yolos_small")
+        offloaded_preset = "vitdet_b"
+    else:
+        stepped_presets = ("demo", "yolos_tiny")
+        offloaded_preset = "demo"
+    for preset in stepped_presets:
         yield _attempt(f"steps of {preset}", partial(_steps, preset, device, card))
-    yield _attempt("state on the host", partial(_on_host, "vitdet_b" if card else "demo", device, card))
+    yield _attempt("optimizer's state in RAM", partial(_on_host, offloaded_preset, device, card))
 
 
 def _attempt(name: str, examination: Callable[[], Facts]) -> Part:
@@ -90,25 +102,30 @@ def _anonymous(text: str) -> str:
     """Take the user's folder and name out of another program's message, since a bug report is public."""
     names = [platform.node()]
     with suppress(OSError, KeyError, RuntimeError):  # a container's user may have neither
-        if (home := Path.home()).name:
-            text = re.sub(r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(home)))), "~", text, flags=re.IGNORECASE)
-        names += [home.name]
-        names += [getpass.getuser()]
+        home = Path.home()
+        if home.name:
+            folders = map(re.escape, re.split(r"[\\/]", str(home)))
+            with_any_separators = r"[\\/]+".join(folders)
+            text = re.sub(with_any_separators, "~", text, flags=re.IGNORECASE)
+        names.append(home.name)
+        names.append(getpass.getuser())
     for name in filter(None, names):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "***", text, flags=re.IGNORECASE)
+        between_non_letters = rf"(?<![^\W_]){re.escape(name)}(?![^\W_])"
+        text = re.sub(between_non_letters, "***", text, flags=re.IGNORECASE)
     return text
 
 
 def _machine(measuring: bool) -> Facts:
-    ram, problem = usable_ram(), diagnose()
-    build = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    ram = usable_ram()
+    problem = diagnose()
     yield "memdet", f"{__version__}, on Python {platform.python_version()}, {platform.system()}"
-    yield "torch", f"{torch.__version__}, {f'built for {build}' if build else 'CPU-only'}"
+    yield "torch", f"{torch.__version__}, {_torch_build()}"
     if measuring:
         yield "libraries", ", ".join(_library_versions())
         yield "allocator", os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "default")
     yield "RAM", f"{format_size(ram.free_bytes)} free of {format_size(ram.total_bytes)}"
-    if not problem and (card := installed_card()):
+    card = None if problem else installed_card()
+    if card:
         yield from _card(card, measuring)
         return
     unused = [each.name for each in driver_cards().values()]
@@ -120,6 +137,14 @@ def _machine(measuring: bool) -> Facts:
     if unused or torch.cuda.is_available():
         raise MemdetError(problem)
     yield "note", str(problem)
+
+
+def _torch_build() -> str:
+    if torch.version.hip:
+        return f"built for ROCm {torch.version.hip}"
+    if torch.version.cuda:
+        return f"built for CUDA {torch.version.cuda}"
+    return "CPU-only"
 
 
 def _library_versions() -> Iterator[str]:
@@ -137,16 +162,23 @@ def _card(card: Card, measuring: bool) -> Facts:
     if torch.version.hip:
         yield "note", ROCM_NOTE
     if not measuring:  # or else attention has a part of its own
-        from memdet.memory.trace.kernels import attention_kernel
+        yield "attention", _attention_kernels(card)
 
-        checks = self_check.self_checks(replace(card.target(), attention="auto"), choose_device("cuda"))
-        vitdet = next((check.name for check in checks if check.passed), "chunked")
-        vitdet += "".join(f" (not {check.name}: {check.reason})" for check in checks if not check.passed)
-        yolos = attention_kernel(card.target(), DTYPES[card.precision], YOLOS_HEAD_WIDTH, YOLOS_HEAD_WIDTH)
-        yield "attention", f"ViTDet: {vitdet}. YOLOS: {yolos}"
+
+def _attention_kernels(card: Card) -> str:
+    from memdet.memory.trace.kernels import attention_kernel
+
+    checks = self_check.self_checks(replace(card.target(), attention="auto"), choose_device("cuda"))
+    vitdet = next((check.name for check in checks if check.passed), "chunked")
+    for check in checks:
+        if not check.passed:
+            vitdet += f" (not {check.name}: {check.reason})"
+    yolos = attention_kernel(card.target(), DTYPES[card.precision], YOLOS_HEAD_WIDTH, YOLOS_HEAD_WIDTH)
+    return f"ViTDet: {vitdet}. YOLOS: {yolos}"
 
 
 def _tracer() -> Facts:
+    """Trace one linear layer, whose memory is known."""
     layer = nn.Linear(2**12, 2**12, bias=False, device="meta")
     found = estimate_memory(layer, torch.empty(1, 2**12, device="meta"), precision="bf16", gpu=12).breakdown
     sizes = [round(found[label] / layer.weight.numel()) for label in ("weights", "gradients", "optimizer")]
@@ -160,17 +192,21 @@ def _attention(device: torch.device) -> Facts:
     shapes = self_check.VITDET_B if device.type == "cuda" else CPU_ATTENTION
     checks = self_check.self_checks(training_target(device), device, shapes)
     for check in checks:
-        times = "".join(f", {form} {1000 * seconds:.2f} ms" for form, seconds in check.times.items())
-        verdict = f"passed, off by {check.error:.1e}{times}" if check.passed else f"not taken: {check.reason}"
-        yield check.name, _anonymous(verdict)
+        if check.passed:
+            times = "".join(f", {form} {1000 * seconds:.2f} ms" for form, seconds in check.times.items())
+            yield check.name, f"passed, off by {check.error:.1e}{times}"
+        else:
+            yield check.name, _anonymous(f"not taken: {check.reason}")
     for check in checks:
-        if not check.passed and (check.name == "folded" or (check.error is not None and not check.times)):
+        gave_a_wrong_result = check.error is not None and not check.times  # only a right one goes on to be timed
+        if not check.passed and (check.name == "folded" or gave_a_wrong_result):
             raise MemdetError(f"The {check.name} form failed its self-check. Training goes on with another.")
 
 
 def _optimizer(state: OptimizerState, device: torch.device) -> Facts:
     """Take three steps and skip one, against PyTorch's plainest AdamW on the CPU."""
-    ours, theirs = (nn.ParameterList([torch.zeros(2**13, device=place)]) for place in (device, CPU))
+    ours = nn.ParameterList([torch.zeros(2**13, device=device)])
+    theirs = nn.ParameterList([torch.zeros(2**13, device=CPU)])
     config = LazyCall(torch.optim.AdamW)(params=LazyCall(_parameters)(), lr=0.1, weight_decay=0.1)
     optimizer = build_optimizer(config, ours, state)
     reference = torch.optim.AdamW(theirs.parameters(), lr=0.1, weight_decay=0.1, foreach=False)
@@ -191,45 +227,70 @@ def _parameters(model: nn.Module) -> list[nn.Parameter]:
     return list(model.parameters())
 
 
+def _budget(card: Card | None) -> Budget:
+    if card:
+        return Budget(card.budget_bytes, card.name, card)
+    return Budget(CPU_LIMIT_BYTES, "the CPU")
+
+
+def _limit_bytes(card: Card | None) -> int:
+    return card.usable_bytes if card else CPU_LIMIT_BYTES
+
+
 def _steps(preset: str, device: torch.device, card: Card | None) -> Facts:
+    """Take a preset's worst steps, and put their memory and time beside what was predicted."""
     job = preset_job(preset, overrides={} if card else CPU_OVERRIDES)
-    budget = Budget(card.budget_bytes, card.name, card) if card else Budget(CPU_LIMIT_BYTES, "the CPU")
-    target, failure = training_target(device), None
+    target = training_target(device)
+    planning_error = None
     try:
-        memory = make_plan(job, target, budget).memory
+        memory = make_plan(job, target, _budget(card)).memory
     except PlanningError as error:  # the steps are worth measuring all the same
-        memory, failure = MemorySettings(), error
+        memory = MemorySettings()
+        planning_error = error
+    settings = format_settings(
+        memory.micro_batch_size, memory.recomputed, memory.optimizer_state, memory.offload_gradients
+    )
+    settings += f", in {target.precision}"
+    if memory.cuda_graphs:
+        settings += ", with CUDA graphs"
     yield "input", f"{job.settings.image_size} pixels, {job.objects} objects, random weights"
-    settings = f"micro-batch {memory.micro_batch_size}, {memory.recomputed} parts recomputed"
-    settings += ", CUDA graphs" if memory.cuda_graphs else ""
-    yield "settings", f"{settings}, {target.precision}, {memory.optimizer_state} optimizer state"
-    measured = measure(job, target, memory, card.usable_bytes if card else budget.size_bytes, device)
+    yield "settings", settings
+
+    measured = measure(job, target, memory, _limit_bytes(card), device)
     yield "speed", f"{measured.seconds_per_image:.3f} s an image, {1 / measured.seconds_per_image:.1f} images a second"
-    if failure:
+    if planning_error:
         yield "allocated", f"measured {format_size(measured.peak_allocated_bytes)}"
-        raise failure
-    planned = Costs(job, measured.target).footprint(memory)  # with the form of attention that ran
+        raise planning_error
+    costs = Costs(job, measured.target)  # with the form of attention that ran
+    planned = costs.footprint(memory)
     yield "allocated", beside(planned.peak_allocated_bytes, measured.peak_allocated_bytes)
     if card:
         yield "reserved", beside(planned.peak_reserved_bytes, measured.peak_reserved_bytes)
+        predicted = Timer(costs, card, are_checked=True).worst_step(memory)
+        yield "time", time_beside(predicted, measured.seconds_per_image * memory.micro_batch_size)
 
 
 def _on_host(preset: str, device: torch.device, card: Card | None) -> Facts:
-    """Time a whole step under the settings planned for fp32 state, as the state and then the gradients move."""
+    """Time a whole step under the settings planned for fp32 state, as the state and then the gradients move to RAM."""
     images = STEP_IMAGES if card else 2
-    overrides = {
+    overrides: dict[str, object] = {
         "train.optimizer_state": "fp32",
         "train.cuda_graphs": False,
         "dataloader.train.total_batch_size": images,
     }
-    job, target = preset_job(preset, overrides=overrides | ({} if card else CPU_OVERRIDES)), training_target(device)
-    limit_bytes, memory = card.usable_bytes if card else CPU_LIMIT_BYTES, MemorySettings()
+    if card is None:
+        overrides |= CPU_OVERRIDES
+    job = preset_job(preset, overrides=overrides)
+    target = training_target(device)
+    memory = MemorySettings()
     with suppress(PlanningError):  # which the parts before have reported
-        memory = make_plan(job, target, Budget(card.budget_bytes if card else limit_bytes, "", card)).memory
-    plain = measure(job, target, memory, limit_bytes, device, images).seconds_per_image
-    yield "fp32", f"{plain * images:.2f} s for a step of {preset} with {images} images"
-    for label, gradients in ("state", False), ("and gradients", True):
-        moved = replace(memory, optimizer_state="host", offload_gradients=gradients)
-        measured = measure(job, target, moved, limit_bytes, device, images)
-        speed = f"{measured.seconds_per_image * images:.2f} s ({measured.seconds_per_image / plain - 1:+.0%})"
+        memory = make_plan(job, target, _budget(card)).memory
+
+    plain_seconds = images * measure(job, target, memory, _limit_bytes(card), device, images).seconds_per_image
+    yield "not in RAM", f"{format_duration(plain_seconds)} for a step of {preset} with {images} images"
+    for label, offload_gradients in (("state", False), ("and gradients", True)):
+        moved = replace(memory, optimizer_state="host", offload_gradients=offload_gradients)
+        measured = measure(job, target, moved, _limit_bytes(card), device, images)
+        seconds = images * measured.seconds_per_image
+        speed = f"{format_duration(seconds)} ({seconds / plain_seconds - 1:+.0%})"
         yield label, f"{speed}, with {format_size(measured.peak_allocated_bytes)} allocated"

@@ -1,4 +1,4 @@
-"""`memdet doctor`"""
+"""`memdet doctor`: prints what this machine has, and with `--measure` writes a report of real steps."""
 
 import argparse
 import json
@@ -18,10 +18,14 @@ TITLE = "Written by memdet doctor --measure"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--measure", action="store_true", help="run the self-checks and a few real steps; downloads nothing"
+        "--measure",
+        action="store_true",
+        help="also run the self-checks and a few real steps, and compare their memory and time with the predictions",
     )
     parser.add_argument(
-        "--output", metavar="FILE", help=f"the report of --measure, as text or .json; by default {DEFAULT_OUTPUT}"
+        "--output",
+        metavar="FILE",
+        help=f"where --measure writes its report, as JSON if the name ends in .json (default: {DEFAULT_OUTPUT})",
     )
     parser.add_argument("--overwrite", action="store_true", help="also replace a file that memdet did not write")
 
@@ -68,5 +72,8 @@ def _write(path: Path, parts: list["Part"], verdict: str) -> None:
 
 
 def _describe(part: "Part") -> str:
-    facts = {**part.facts, **({"FAILED": part.failure} if part.failure else {})}
-    return "".join([f"{part.name}\n", *(f"  {label:<14}{text}\n" for label, text in facts.items())])
+    facts = dict(part.facts)
+    if part.failure:
+        facts["FAILED"] = part.failure
+    lines = [part.name, *(f"  {label:<14}{text}" for label, text in facts.items())]
+    return "\n".join(lines) + "\n"

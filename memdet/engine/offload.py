@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from memdet.engine.host_gradients import HostGradients
-from memdet.engine.host_memory import HostMemory, pinnable_bytes  # noqa: F401
+from memdet.engine.host_memory import HostMemory
 from memdet.engine.transfers import Transfers, buckets
 
 FUSED = {"fused": True, "foreach": None, "capturable": False}

@@ -43,6 +43,7 @@ KNOWN_CARDS: dict[str, tuple[int, tuple[int, int]]] = {
     "RTX 3080 Ti": (12, (8, 6)),
     "RTX 3090": (24, (8, 6)),
     "RTX 3090 Ti": (24, (8, 6)),
+    "L4": (24, (8, 9)),
     "RTX 4050": (6, (8, 9)),  # sold only in laptops
     "RTX 4060": (8, (8, 9)),
     "RTX 4060 Ti": (8, (8, 9)),
@@ -80,6 +81,13 @@ KNOWN_CARDS: dict[str, tuple[int, tuple[int, int]]] = {
     "RTX 5090 Laptop": (24, (12, 0)),
 }
 
+# A size alone, as in "12", "11.5" or "16GB".
+BARE_SIZE = re.compile(r"(?P<size>\d{1,3}(?:\.\d+)?)\s*(?:gi?b?)?")
+# A size within a name, as in "rtx 3060 8gb" or "rtx 3050 6gb laptop".
+SIZED_NAME = re.compile(r"(?P<before>.+?)[\s_-]*(?<!\d)(?P<size>\d{1,2})\s*gi?b?(?![a-z])(?P<after>.*)")
+# What tells no two cards apart.
+FILLER = re.compile(r"nvidia|geforce|tesla|quadro|[gr]tx|sxm\d?|pcie|gpu|[\s_-]")
+
 
 def is_auto(gpu: str | float) -> bool:
     return str(gpu).strip().lower() == "auto"
@@ -88,24 +96,49 @@ def is_auto(gpu: str | float) -> bool:
 def read_card(gpu: str | float) -> tuple[str, int, tuple[int, int]]:
     """Return the name, the bytes and the compute capability of a size in GB, or a name with or without a size."""
     text = str(gpu).strip().lower()
-    if (size := re.fullmatch(r"(\d{1,3}(?:\.\d+)?)\s*(?:gi?b?)?", text)) and float(size[1]) > 0:
-        return f"{float(size[1]):g} GB card", int(float(size[1]) * GIB), ASSUMED_CAPABILITY
-    sized = re.fullmatch(r"(.+?)[\s_-]*(?<!\d)(\d{1,2})\s*gi?b?(?![a-z])(.*)", text)
-    names = {_plain(name): name for name in KNOWN_CARDS}
-    name = names.get(_plain(sized[1] + sized[3] if sized else text))
-    if name is None or (sized and not int(sized[2])):
-        near = difflib.get_close_matches(_plain(text), names, n=1)
-        hint = f" Did you mean '{names[near[0]]}'?" if near else ""
-        raise ConfigError(f"Unknown GPU '{gpu}'.{hint} Any card can be given by its size in GB, as in --gpu 12.")
-    size_gb = int(sized[2]) if sized else KNOWN_CARDS[name][0]
-    return f"{name} ({size_gb} GB)", size_gb * GIB, KNOWN_CARDS[name][1]
+    bare = BARE_SIZE.fullmatch(text)
+    if bare and float(bare["size"]) > 0:
+        size = float(bare["size"])
+        return f"{size:g} GB card", int(size * GIB), ASSUMED_CAPABILITY
+
+    name, given_gb = known_name(text)
+    if name is None or given_gb == 0:
+        raise ConfigError(
+            f"Unknown GPU '{gpu}'.{_suggestion(text)} Any card can be given by its size in GB, as in --gpu 12."
+        )
+    usual_gb, capability = KNOWN_CARDS[name]
+    size_gb = given_gb or usual_gb
+    return f"{name} ({size_gb} GB)", size_gb * GIB, capability
+
+
+def known_name(text: str) -> tuple[str | None, int | None]:
+    """Return the catalog's name for a card as a user or the driver spells it, and the GB that the text gives."""
+    text = re.sub(r"[()]", "", text.lower())
+    size_gb = None
+    sized = SIZED_NAME.fullmatch(text)
+    if sized:
+        text = sized["before"] + sized["after"]
+        size_gb = int(sized["size"])
+    return _names_by_plain_form().get(_plain(text)), size_gb
 
 
 def budget_of_size(nominal_bytes: int) -> int:
+    """Return what a plan may use of a card: all but 2 GiB, or of a small card all but a quarter."""
     return nominal_bytes - min(SET_ASIDE_BYTES, nominal_bytes // 4)
 
 
+def _suggestion(text: str) -> str:
+    names = _names_by_plain_form()
+    near = difflib.get_close_matches(_plain(text), names, n=1)
+    if not near:
+        return ""
+    return f" Did you mean '{names[near[0]]}'?"
+
+
+def _names_by_plain_form() -> dict[str, str]:
+    return {_plain(name): name for name in KNOWN_CARDS}
+
+
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|quadro|[gr]tx|sxm\d?|pcie|gpu|[\s_-]", "", name.lower()).replace(
-        "mobile", "laptop"
-    )
+    """Reduce "NVIDIA GeForce RTX 4070 Mobile" to "4070laptop"."""
+    return FILLER.sub("", name.lower()).replace("mobile", "laptop")

@@ -7,18 +7,22 @@ from typing import TypeVar
 
 from memdet.execution import DeviceProfile
 from memdet.memory.allocator import SMALL_SEGMENT, Block, CachingAllocator
+from memdet.memory.operations import Call
 from memdet.units import round_up
 
 Stretch = TypeVar("Stretch")
 
 CPU_ALIGNMENT = 64  # c10/core/alignment.h
+# Labels of allocations, which become the lines of a breakdown.
 ACTIVATIONS = "activations/"
 WORKSPACE = "workspace"
-HOST = "host"  # the label of what is not on the device
+HOST = "host"  # for what is not on the device
 
 
 @dataclass(eq=False, slots=True)
 class Allocation:
+    """The memory of one tensor, or of one kernel's buffer."""
+
     size: int
     label: str  # its line in a breakdown
     part: str = ""  # the recomputable part whose forward pass made it
@@ -27,14 +31,15 @@ class Allocation:
 
 @dataclass(eq=False)
 class Recording:
-    """One stretch of a run, such as a step. Each event is an allocation, and whether it is made or freed.
+    """One stretch of a run, such as a step.
 
-    Making one that is already there changes nothing.
+    Each event is an allocation, with True where it is made and False where it is freed. Making one that is already
+    there changes nothing.
     """
 
     events: list[tuple[Allocation, bool]] = field(default_factory=list)
     flops: int = 0
-    operators: int = 0  # views aside
+    calls: list[Call] = field(default_factory=list)  # of operators, in order, without those that only make views
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,14 @@ class Footprint:
     evaluation_bytes: int  # allocated; 0 if evaluation was not traced
     part_bytes: dict[str, int]  # what each recomputable part holds at the step's peak
     flops: int  # of the step's matrix products, convolutions and attention
-    operators: int = 0  # of the step, views aside
+
+
+@dataclass(frozen=True)
+class _Peak:
+    """The moment of a recording at which the most memory is allocated."""
+
+    allocated_bytes: int
+    alive: list[Allocation]
 
 
 def schedule(step: Stretch, evaluation: Stretch, others: Sequence[Stretch] = ()) -> list[Stretch]:
@@ -57,8 +69,10 @@ def schedule(step: Stretch, evaluation: Stretch, others: Sequence[Stretch] = ())
 
     What is reserved depends on this order, so a measurement follows it too.
     """
-    mixed = [*others, evaluation, *reversed(others), step] if others else []
-    return [step, step, evaluation, step, *mixed]
+    stretches = [step, step, evaluation, step]
+    if others:
+        stretches += [*others, evaluation, *reversed(others), step]
+    return stretches
 
 
 def replay(
@@ -68,42 +82,47 @@ def replay(
     evaluation: Recording | None = None,
     others: Sequence[Recording] = (),
 ) -> Footprint:
-    """Play the recordings in the order of `schedule`.
+    """Play the recordings in the order of `schedule`, and return their peaks.
 
     What outlives a recording, such as the optimizer's state, is allocated on its first replay and then stays.
     """
-    played = schedule(step, evaluation or Recording(), others)
-    device = _Device(CachingAllocator() if target.device == "cuda" else None)
+    recordings = schedule(step, evaluation or Recording(), others)
+    allocator = CachingAllocator() if target.device == "cuda" else None
+    device = _Device(allocator)
     device.play(setup)
-    peaks = [device.play(recording) for recording in played]
-    (first_step_bytes, _), _, (evaluation_bytes, in_evaluation), (step_bytes, in_step), *_ = peaks
-    evaluation_bytes = evaluation_bytes if evaluation else 0
-    allocated_bytes = max(peak_bytes for peak_bytes, _ in peaks)
-    reserved_bytes = device.allocator.reserved_bytes if device.allocator else allocated_bytes
+    peaks = [device.play(recording) for recording in recordings]
+    in_first_step, _, in_evaluation, in_step = peaks[:4]
+
+    allocated_bytes = max(peak.allocated_bytes for peak in peaks)
+    reserved_bytes = allocator.reserved_bytes if allocator else allocated_bytes
     if any(allocation.optional for allocation, _ in step.events):
         # Taking less can reserve more: a large workspace leaves a segment behind, into which later tensors pack well.
-        frugal = _Device(allocator := CachingAllocator(), takes_optional=False)
-        allocated_bytes = max(allocated_bytes, *(frugal.play(recording)[0] for recording in (setup, *played)))
-        reserved_bytes = max(reserved_bytes, allocator.reserved_bytes)
-    part_bytes: Counter[str] = Counter()
-    for allocation in in_step:
-        part_bytes[allocation.part] += allocation.size
+        frugal_allocator = CachingAllocator()
+        frugal = _Device(frugal_allocator, takes_optional=False)
+        for recording in (setup, *recordings):
+            allocated_bytes = max(allocated_bytes, frugal.play(recording).allocated_bytes)
+        reserved_bytes = max(reserved_bytes, frugal_allocator.reserved_bytes)
+
+    evaluation_bytes = 0
+    highest = in_step
+    if evaluation:
+        evaluation_bytes = in_evaluation.allocated_bytes
+        highest = max(in_step, in_evaluation, key=lambda peak: peak.allocated_bytes)
     return Footprint(
         peak_allocated_bytes=allocated_bytes,
         peak_reserved_bytes=reserved_bytes,
-        breakdown=_breakdown(in_step if step_bytes >= evaluation_bytes else in_evaluation, reserved_bytes),
-        first_step_bytes=first_step_bytes,
-        step_bytes=step_bytes,
+        breakdown=_breakdown(highest.alive, reserved_bytes),
+        first_step_bytes=in_first_step.allocated_bytes,
+        step_bytes=in_step.allocated_bytes,
         evaluation_bytes=evaluation_bytes,
-        part_bytes={part: size for part, size in part_bytes.items() if part},
+        part_bytes=_bytes_by_part(in_step.alive),
         flops=step.flops,
-        operators=step.operators,
     )
 
 
 def lasting_bytes(recording: Recording) -> int:
-    """Return what is still allocated at its end, of what it made."""
-    is_live = dict(recording.events)  # by each allocation's last event
+    """Return how much of what the recording allocated is still alive at its end."""
+    is_live = dict(recording.events)  # each allocation's last event decides
     return sum(allocation.size for allocation, live in is_live.items() if live)
 
 
@@ -111,65 +130,105 @@ def with_block(footprint: Footprint, target: DeviceProfile, label: str, size_byt
     """Add one allocation that lives as long as the run, in a segment of its own."""
     reserved_bytes = size_bytes
     if target.device == "cuda":
-        (allocator := CachingAllocator()).allocate(size_bytes)
+        allocator = CachingAllocator()
+        allocator.allocate(size_bytes)
         reserved_bytes = allocator.reserved_bytes
-    rest = {name: size for name, size in footprint.breakdown.items() if name != "weights"}
-    rest["fragmentation"] += reserved_bytes - size_bytes
+    breakdown = {"weights": 0, label: size_bytes} | footprint.breakdown  # the new line follows the weights
+    breakdown["fragmentation"] += reserved_bytes - size_bytes
+    evaluation_bytes = footprint.evaluation_bytes
+    if evaluation_bytes:
+        evaluation_bytes += size_bytes
     return replace(
         footprint,
         peak_allocated_bytes=footprint.peak_allocated_bytes + size_bytes,
         peak_reserved_bytes=footprint.peak_reserved_bytes + reserved_bytes,
-        breakdown={"weights": footprint.breakdown["weights"], label: size_bytes, **rest},
+        breakdown=breakdown,
         first_step_bytes=footprint.first_step_bytes + size_bytes,
         step_bytes=footprint.step_bytes + size_bytes,
-        evaluation_bytes=footprint.evaluation_bytes and footprint.evaluation_bytes + size_bytes,
+        evaluation_bytes=evaluation_bytes,
     )
 
 
 def with_side_stream(footprint: Footprint) -> Footprint:
     """Add the segment that a second stream's few scalars take, since streams share no blocks."""
-    breakdown = footprint.breakdown | {"fragmentation": footprint.breakdown["fragmentation"] + SMALL_SEGMENT}
+    breakdown = dict(footprint.breakdown)
+    breakdown["fragmentation"] += SMALL_SEGMENT
     return replace(footprint, peak_reserved_bytes=footprint.peak_reserved_bytes + SMALL_SEGMENT, breakdown=breakdown)
 
 
 class _Device:
+    """The memory of a card, or without an allocator that of the CPU, while recordings are played on it."""
+
     def __init__(self, allocator: CachingAllocator | None, takes_optional: bool = True) -> None:
-        self.allocator, self._takes_optional = allocator, takes_optional
+        self._allocator = allocator
+        self._takes_optional = takes_optional
         self._live: dict[Allocation, Block | None] = {}
         self._live_bytes = 0
 
-    def play(self, recording: Recording) -> tuple[int, list[Allocation]]:
-        """Return the peak of allocated memory, and what was alive at it."""
-        events = [event for event in recording.events if self._takes(event[0])]
-        at_peak = dict.fromkeys(self._live)
-        peak_bytes, peak_end = self._allocated_bytes(), 0
-        for end, (allocation, made) in enumerate(events, 1):
-            if made and allocation not in self._live:
-                self._live[allocation] = self.allocator.allocate(allocation.size) if self.allocator else None
-                self._live_bytes += round_up(allocation.size, CPU_ALIGNMENT)
-                if self._allocated_bytes() > peak_bytes:
-                    peak_bytes, peak_end = self._allocated_bytes(), end
-            elif not made and allocation in self._live:
-                self._live_bytes -= round_up(allocation.size, CPU_ALIGNMENT)
-                if (block := self._live.pop(allocation)) and self.allocator:
-                    self.allocator.free(block)
-        for allocation, made in events[:peak_end]:
-            if made:
-                at_peak[allocation] = None
-            else:
-                at_peak.pop(allocation, None)
-        return peak_bytes, list(at_peak)
+    def play(self, recording: Recording) -> _Peak:
+        events = [(allocation, made) for allocation, made in recording.events if self._takes(allocation)]
+        alive_at_start = list(self._live)
+        peak_bytes = self._allocated_bytes()
+        events_to_peak = 0
+        for played, (allocation, made) in enumerate(events, start=1):
+            if not made:
+                self._free(allocation)
+                continue
+            self._allocate(allocation)
+            if self._allocated_bytes() > peak_bytes:
+                peak_bytes = self._allocated_bytes()
+                events_to_peak = played
+        return _Peak(peak_bytes, _alive_after(alive_at_start, events[:events_to_peak]))
+
+    def _allocate(self, allocation: Allocation) -> None:
+        if allocation in self._live:
+            return
+        self._live[allocation] = self._allocator.allocate(allocation.size) if self._allocator else None
+        self._live_bytes += round_up(allocation.size, CPU_ALIGNMENT)
+
+    def _free(self, allocation: Allocation) -> None:
+        if allocation not in self._live:
+            return
+        self._live_bytes -= round_up(allocation.size, CPU_ALIGNMENT)
+        block = self._live.pop(allocation)
+        if block and self._allocator:
+            self._allocator.free(block)
 
     def _takes(self, allocation: Allocation) -> bool:
-        return allocation.label != HOST and (self._takes_optional or not allocation.optional)
+        if allocation.label == HOST:
+            return False
+        return self._takes_optional or not allocation.optional
 
     def _allocated_bytes(self) -> int:
-        return self.allocator.allocated_bytes if self.allocator else self._live_bytes
+        if self._allocator:
+            return self._allocator.allocated_bytes
+        return self._live_bytes
+
+
+def _alive_after(alive_at_start: list[Allocation], events: list[tuple[Allocation, bool]]) -> list[Allocation]:
+    alive = dict.fromkeys(alive_at_start)  # a set that keeps its order, which becomes that of the breakdown's lines
+    for allocation, made in events:
+        if made:
+            alive[allocation] = None
+        else:
+            alive.pop(allocation, None)
+    return list(alive)
+
+
+def _bytes_by_part(alive: list[Allocation]) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for allocation in alive:
+        if allocation.part:
+            sizes[allocation.part] += allocation.size
+    return dict(sizes)
 
 
 def _breakdown(alive: list[Allocation], reserved_bytes: int) -> dict[str, int]:
+    """Sum the sizes by label: first what stays, then the activations, the workspace, and what no tensor uses."""
     sizes = Counter({"weights": 0, "gradients": 0, "optimizer": 0, WORKSPACE: 0})
     for allocation in alive:
         sizes[allocation.label] += allocation.size
     labels = sorted(sizes, key=lambda label: (label == WORKSPACE, label.startswith(ACTIVATIONS)))
-    return {**{label: sizes[label] for label in labels}, "fragmentation": reserved_bytes - sizes.total()}
+    breakdown = {label: sizes[label] for label in labels}
+    breakdown["fragmentation"] = reserved_bytes - sizes.total()
+    return breakdown

@@ -20,7 +20,8 @@ OUT_OF_MEMORY_PHRASES = (
     "defaultcpuallocator: not enough memory",
 )
 
-# A cap holds for the whole process, whose threads may predict at once. By card: the user's own, then those in force.
+# A cap holds for the whole process, whose threads may predict at once. So each card has a list of caps, as fractions
+# of its memory: first the one that the user had set, then one for each `capped` block that is open.
 _fractions: dict[int, list[float]] = defaultdict(list)
 _fractions_lock = threading.Lock()
 
@@ -28,7 +29,10 @@ _fractions_lock = threading.Lock()
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in OUT_OF_MEMORY_PHRASES)
+    if not isinstance(error, RuntimeError):
+        return False
+    message = str(error).lower()
+    return any(phrase in message for phrase in OUT_OF_MEMORY_PHRASES)
 
 
 @contextmanager
@@ -37,7 +41,7 @@ def capped(card: int, limit_bytes: int) -> Iterator[None]:
     fraction = limit_bytes / torch.cuda.get_device_properties(card).total_memory
     with _fractions_lock:
         fractions = _fractions[card]
-        if len(fractions) <= 1:
+        if len(fractions) <= 1:  # no block is open, and the user may have changed their own cap since the last
             fractions[:] = [torch.cuda.get_per_process_memory_fraction(card)]
         fractions.append(fraction)
         torch.cuda.set_per_process_memory_fraction(min(fractions), card)
@@ -63,12 +67,14 @@ class MemoryMeter:
         self._card: int | None = None
         self._counter = None
         if device.type == "cuda":
-            self._card = torch.cuda.current_device() if device.index is None else device.index
+            self._card = device.index
+            if self._card is None:
+                self._card = torch.cuda.current_device()
         elif limit_bytes is not None:
             from memdet.memory.trace.ledger import Counter
 
             self._counter = Counter(limit_bytes)
-        self._open: list[ExitStack] = []
+        self._open: list[ExitStack] = []  # one for each time that it has been entered and not yet left
 
     def __enter__(self) -> "MemoryMeter":
         with ExitStack() as stack:
@@ -95,5 +101,6 @@ class MemoryMeter:
             return peaks
         if self._counter is None:
             return {}
-        peak_bytes, self._counter.peak_bytes = self._counter.peak_bytes, 0
+        peak_bytes = self._counter.peak_bytes
+        self._counter.peak_bytes = 0
         return {"peak_memory_bytes": peak_bytes}

@@ -29,22 +29,23 @@ from memdet.units import MIB, format_size
 SIZE_STEP = 32
 NOTABLE_ENLARGEMENT = 1.15
 
+# A change in words, and the memory of the leanest settings after it.
+Change = tuple[str, Footprint]
 
-def options(costs: Costs, freedom: SearchSpace, budget: Budget) -> list[str]:
+
+def options(costs: Costs, space: SearchSpace, budget: Budget) -> list[str]:
     """List changes that fit, for a job that does not. Those that leave the recipe alone come first."""
-    job, card, leanest = costs.job, budget.card, costs.footprint(freedom.leanest)
-    found = _first_that_fits(_loosenings(costs, freedom), budget)
-    keeps_recipe = bool(found)
-    if not keeps_recipe:
-        found += _first_that_fits(_eight_bits(costs, freedom), budget)
-    if isinstance(job, PresetJob) and not keeps_recipe:
-        has_room = sum(leanest.breakdown[label] for label in RESIDENT) < budget.size_bytes
-        for changes in _smaller_presets(job), _smaller_sizes(job) if has_room else (), _frozen(job, costs):
-            found += _first_that_fits(_at_their_leanest(changes, costs, freedom), budget)
-    found += _first_that_fits(_more_ram(costs, freedom), budget)
+    leanest = costs.footprint(space.leanest)
+    found = _first_that_fits(_loosenings(costs, space), budget)
+    if not found:
+        found += _first_that_fits(_eight_bits(costs, space), budget)
+        found += _other_recipes(costs, space, budget, leanest)
+    found += _first_that_fits(_more_ram(costs, space), budget)
+
+    card = budget.card
     if card is None:
         return [*found, f"train.memory_limit={math.ceil(leanest.peak_reserved_bytes / MIB)}MiB"]
-    if card.free_bytes is not None and leanest.peak_reserved_bytes <= card.usable_bytes:
+    if card.is_installed and leanest.peak_reserved_bytes <= card.usable_bytes:
         limit = f"train.memory_limit={card.usable_bytes // MIB}MiB"
         found.insert(0, f"{limit}: it fits what is free now, with less left for the desktop")
     return [*found, f"a card of {smallest_card_gb(leanest.peak_reserved_bytes)} GB, with nothing else on it"]
@@ -55,70 +56,92 @@ def enlargement_notes(job: Job, model: Trainable, planned: tuple[Costs, MemorySe
     size = job.settings.image_size
     if not (isinstance(job, PresetJob) and isinstance(model, DetectionModel) and job.classes and size):
         return []
-    sizes = job.data.splits["train"].sizes
-    sizes = sizes.clip(max=job.tiling.size) if job.tiling else sizes
-    height, width = sizes[np.argsort(sizes.prod(1))[len(sizes) // 2]].tolist()
-    scale = float(np.divide(model.input_size(height, width), (height, width)).min())  # a model may stretch
+    sizes = job.data.splits["train"].sizes  # (N, 2)
+    if job.tiling:
+        sizes = sizes.clip(max=job.tiling.size)
+    by_area = np.argsort(sizes.prod(1))
+    height, width = sizes[by_area[len(sizes) // 2]].tolist()
+    input_height, input_width = model.input_size(height, width)
+    scale = min(input_height / height, input_width / width)  # a model may stretch one side more than the other
     own_size = math.ceil(size / scale / SIZE_STEP) * SIZE_STEP
     if size / own_size < NOTABLE_ENLARGEMENT:
         return []
+
     saving = f"{1 - (own_size / size) ** 2:.0%} of the pixels"
     if planned:
         costs, memory = planned
         smaller = Costs(_changed(job, {"train.image_size": own_size}), costs.target, costs.world_size)
-        now, then = (each.footprint(memory, mixed=False) for each in (costs, smaller))
-        saved_bytes = now.peak_reserved_bytes - then.peak_reserved_bytes
-        saving = f"{format_size(saved_bytes)} and {1 - then.flops / now.flops:.0%} of the arithmetic"
+        as_it_is = costs.footprint(memory, mixed=False)
+        at_own_size = smaller.footprint(memory, mixed=False)
+        saved_bytes = as_it_is.peak_reserved_bytes - at_own_size.peak_reserved_bytes
+        saving = f"{format_size(saved_bytes)} and {1 - at_own_size.flops / as_it_is.flops:.0%} of the arithmetic"
+    noun = "tile" if job.tiling else "image"
     return [
-        f"A typical {'tile' if job.tiling else 'image'} ({width}x{height}) is enlarged {scale:.1f} times. "
+        f"A typical {noun} ({width}x{height}) is enlarged {scale:.1f} times. "
         f"train.image_size={own_size} keeps its own size and saves {saving}; small objects may then be harder to find."
     ]
 
 
-def _first_that_fits(changes: Iterable[tuple[str, Footprint]], budget: Budget) -> list[str]:
+def _first_that_fits(changes: Iterable[Change], budget: Budget) -> list[str]:
+    """Return the first change that fits, or nothing. Those after it are not traced."""
     for change, footprint in changes:
         if footprint.peak_reserved_bytes <= budget.size_bytes:
-            return [f"{change} (from {format_size(footprint.peak_reserved_bytes)})"]
+            return [f"{change} (which needs at least {format_size(footprint.peak_reserved_bytes)})"]
     return []
 
 
-def _loosenings(costs: Costs, freedom: SearchSpace) -> Iterator[tuple[str, Footprint]]:
+def _loosenings(costs: Costs, space: SearchSpace) -> Iterator[Change]:
+    """Hand settings that the user has fixed back to the planner."""
     loosenings = {
-        "train.micro_batch_size=auto": replace(freedom, micro_batch_size=None),
-        "train.checkpointing=auto": replace(freedom, recomputed=None),
-        "train.micro_batch_size=auto train.checkpointing=auto": freedom.released,
+        "train.micro_batch_size=auto": replace(space, micro_batch_size=None),
+        "train.checkpointing=auto": replace(space, recomputed=None),
+        "train.micro_batch_size=auto train.checkpointing=auto": space.released,
     }
-    if freedom.optimizer_state == costs.job.settings.optimizer_state:  # or else the optimizer has no other form
+    if space.optimizer_state == costs.job.settings.optimizer_state:  # or else the optimizer has no other form
         all_three = "train.micro_batch_size=auto train.checkpointing=auto train.optimizer_state=auto"
-        loosenings["train.optimizer_state=auto"] = replace(freedom, optimizer_state=None)
-        loosenings[all_three] = replace(freedom.released, optimizer_state=None)
-    if freedom.offload_gradients is False:
-        loosenings["train.offload_gradients=auto"] = replace(freedom, offload_gradients=None)
-    return ((change, costs.footprint(looser.leanest)) for change, looser in loosenings.items())
+        loosenings["train.optimizer_state=auto"] = replace(space, optimizer_state=None)
+        loosenings[all_three] = replace(space.released, optimizer_state=None)
+    if space.offload_gradients is False:
+        loosenings["train.offload_gradients=auto"] = replace(space, offload_gradients=None)
+    for change, looser in loosenings.items():
+        yield change, costs.footprint(looser.leanest)
 
 
-def _eight_bits(costs: Costs, freedom: SearchSpace) -> Iterator[tuple[str, Footprint]]:
-    """They help only where the RAM is too small for the state, since state on the host leaves more room."""
-    if freedom.optimizer_state is None and freedom.leanest.optimizer_state == "fp32":
-        memory = replace(freedom.leanest, optimizer_state="8bit")
+def _eight_bits(costs: Costs, space: SearchSpace) -> Iterator[Change]:
+    """They help only where the RAM is too small for the state, since state in RAM leaves more room."""
+    if space.optimizer_state is None and space.leanest.optimizer_state == "fp32":
+        memory = replace(space.leanest, optimizer_state="8bit")
         yield "train.optimizer_state=8bit, which changes the updates slightly", costs.footprint(memory)
 
 
-def _more_ram(costs: Costs, freedom: SearchSpace) -> Iterator[tuple[str, Footprint]]:
-    for placement in sorted(freedom.beyond_ram) if freedom.optimizer_state is None else ():
-        memory = replace(freedom.leanest, optimizer_state=placement[0], offload_gradients=placement[1])
-        ram_bytes = Host(costs.job, costs.model, memory, world_size=costs.world_size).steady_ram_bytes
-        ram = format_size(ram_bytes + RAM_RESERVE_BYTES)
+def _more_ram(costs: Costs, space: SearchSpace) -> Iterator[Change]:
+    """Offer the offloading that `auto` passed over for want of RAM."""
+    if space.optimizer_state is not None:
+        return
+    for state, offload_gradients in sorted(space.beyond_ram):
+        memory = replace(space.leanest, optimizer_state=state, offload_gradients=offload_gradients)
+        host = Host(costs.job, costs.model, memory, world_size=costs.world_size)
+        ram = format_size(host.steady_ram_bytes + RAM_RESERVE_BYTES)
         yield f"train.optimizer_state=host on a machine or in a container with {ram} of RAM", costs.footprint(memory)
 
 
-def _at_their_leanest(
-    changes: Iterable[tuple[str, Job]], costs: Costs, freedom: SearchSpace
-) -> Iterator[tuple[str, Footprint]]:
+def _other_recipes(costs: Costs, space: SearchSpace, budget: Budget, leanest: Footprint) -> list[str]:
+    """Return a smaller preset, a smaller input and a number of frozen blocks, as far as each fits."""
+    job = costs.job
+    if not isinstance(job, PresetJob):
+        return []
+    found = _first_that_fits(_at_their_leanest(_smaller_presets(job), costs, space), budget)
+    resident_bytes = sum(leanest.breakdown[label] for label in RESIDENT)
+    if resident_bytes < budget.size_bytes:  # or else no input is small enough
+        found += _first_that_fits(_at_their_leanest(_smaller_sizes(job), costs, space), budget)
+    return found + _first_that_fits(_at_their_leanest(_frozen(job, costs), costs, space), budget)
+
+
+def _at_their_leanest(changes: Iterable[tuple[str, Job]], costs: Costs, space: SearchSpace) -> Iterator[Change]:
     for change, job in changes:
         other = Costs(job, costs.target, costs.world_size)
         recomputed = SearchSpace.of(job, other.model).leanest.recomputed
-        yield change, other.footprint(replace(freedom.leanest, recomputed=recomputed))
+        yield change, other.footprint(replace(space.leanest, recomputed=recomputed))
 
 
 def _smaller_presets(job: PresetJob) -> Iterator[tuple[str, Job]]:
@@ -129,7 +152,8 @@ def _smaller_presets(job: PresetJob) -> Iterator[tuple[str, Job]]:
             config.model[key] = job.config.model[key]
         config.dataloader.train.augmentation.mosaic = getattr(job.augmentation, "mosaic", 0)
         config.train.checkpointing = job.config.train.checkpointing
-        config.train.image_size = size = min(config.train.image_size, job.config.train.image_size)
+        size = min(config.train.image_size, job.config.train.image_size)
+        config.train.image_size = size
         yield f"--preset {name} train.image_size={size}", _stand_in(name, config, job.objects)
 
 

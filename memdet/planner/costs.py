@@ -1,116 +1,180 @@
-"""What a job's steps cost: the training step itself, traced on a model that has no weights, and kept on disk."""
+"""What a job's steps cost: the training step itself, traced on a model that has no weights."""
 
-import hashlib
-import json
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
-from memdet.config.lazy import to_plain
 from memdet.distributed.sharding import WHOLE, Shard
 from memdet.engine.ema import AVERAGE_LABEL, average_bytes
 from memdet.engine.job import Job
 from memdet.engine.optimizer import build_optimizer, host_gradients, host_tensors
 from memdet.engine.step import TrainStep
-from memdet.execution import DeviceProfile, Execution, MemorySettings, OptimizerState
-from memdet.files import cache_folder, write_text
+from memdet.execution import Attention, DeviceProfile, Execution, MemorySettings, OptimizerState
 from memdet.memory.footprint import HOST, Footprint, Recording, replay, with_block, with_side_stream
+from memdet.memory.operations import Call
 from memdet.memory.trace import check_torch
 from memdet.models.protocol import DetectionModel
-from memdet.planner.graph_costs import add_graphs
+from memdet.planner.graph_costs import add_graphs, watching_static_part
+from memdet.planner.trace_cache import TraceCache
 
 if TYPE_CHECKING:
     from memdet.memory.trace.tracing import Tracer
 
-# In their worst case memdet's own models take no size from a value, so little has to be computed for them.
+# On a card memdet's own models take no size from a value, so little has to be computed for them.
 OWN_MODEL_ELEMENTS = 2**16
 
 
 def mixed_passes(job: Job, size: int, world_size: int = 1) -> list[list[Any]]:
     """Return the worst pass at this micro-batch, with which a run on a card starts, and others that it mixes in."""
-    last = -(-job.settings.total_batch_size // world_size) % size or max(size - 1, 1)
+    images = math.ceil(job.settings.total_batch_size / world_size)
+    last_size = images % size or max(size - 1, 1)
     passes = [
         job.worst_samples(size),
-        job.worst_samples(last),
+        job.worst_samples(last_size),
         job.worst_samples(size, shares=(3 / 4, 1)),  # another aspect ratio
-        job.worst_samples(-(-size // 2), shares=(5 / 8, 1 / 2)),  # a few small images
+        job.worst_samples(math.ceil(size / 2), shares=(5 / 8, 1 / 2)),  # a few small images
     ]
-    return list({(len(samples), job.describe(samples)): samples for samples in passes}.values())
+    distinct = {(len(samples), job.describe(samples)): samples for samples in passes}
+    return list(distinct.values())
+
+
+@dataclass(frozen=True)
+class StepWork:
+    """The calls of one pass through the model, of the optimizer's update, and of evaluating the largest image."""
+
+    pass_calls: list[Call]
+    update_calls: list[Call]
+    evaluation_calls: list[Call]
+
+
+@dataclass(frozen=True)
+class _TracedStep:
+    recording: Recording  # of one pass and an update
+    calls_before_update: int
 
 
 @dataclass(frozen=True)
 class _Rig:
     """A model and its optimizer in place, ready for any number of traced steps."""
 
+    placement: tuple[OptimizerState, bool]
     tracer: "Tracer"
     train_step: TrainStep
     setup: Recording
     evaluation: Recording
-    steps: dict[object, Recording] = field(default_factory=dict)
+    worst_steps: dict[object, _TracedStep] = field(default_factory=dict)
 
 
 class Costs:
+    """Traces a job on a target under any memory settings, and remembers the results, also on disk."""
+
     def __init__(self, job: Job, target: DeviceProfile, world_size: int = 1) -> None:
         check_torch()
         from memdet.memory.trace.skipping import build_weightless
 
-        self.job, self.target, self.world_size = job, target, world_size
+        self.job = job
+        self.target = target
+        self.world_size = world_size
         self.model = build_weightless(job.build_model)
         self._shard = Shard(None, world_size) if job.settings.shard_optimizer else WHOLE
         self._metered = target.device == "cpu" and job.settings.memory_limit_bytes is not None
-        self._rigs: dict[tuple[OptimizerState, bool], _Rig] = {}
+        self._rig: _Rig | None = None  # the model can serve one optimizer at a time
         self._footprints: dict[object, Footprint] = {}
+        self._works: dict[object, StepWork] = {}
 
     def footprint(self, memory: MemorySettings, mixed: bool = True) -> Footprint:
-        """Without `mixed` only the worst pass is replayed, which is quicker, and a lower bound."""
-        key = memory, mixed and self.target.device == "cuda"  # only a caching allocator remembers other shapes
+        """Return the memory of a run. Without `mixed` only its worst pass counts, which gives a quick lower bound."""
+        mixed = mixed and self.target.device == "cuda"  # only a caching allocator remembers other shapes
+        key: tuple[object, ...] = (memory,)
+        if mixed:
+            key += (self.job.settings.total_batch_size, self.world_size)
         if key not in self._footprints:
-            self._footprints[key] = self._stored_trace(*key)
-        footprint = self._footprints[key]
-        return self.with_average(footprint) if self.job.settings.ema_device == "cuda" else footprint
+            self._footprints[key] = self._cache.get(Footprint, key, partial(self.trace, memory, mixed))
+        if self.job.settings.ema_device == "cuda":
+            return self.with_average(self._footprints[key])
+        return self._footprints[key]
 
     def with_average(self, footprint: Footprint) -> Footprint:
+        """Add the averaged weights, for a run that keeps them on the device."""
         return with_block(footprint, self.target, AVERAGE_LABEL, average_bytes(self.model))
 
     def trace(self, memory: MemorySettings, mixed: bool = False) -> Footprint:
-        """One pass stands for a step: with the gradients held, passes of one shape cost the same."""
-        state = memory.optimizer_state, memory.offload_gradients
-        if state not in self._rigs:
-            self._rigs = {state: self._rig(*state)}
-        rig, size = self._rigs[state], memory.micro_batch_size
-        passes = mixed_passes(self.job, size, self.world_size) if mixed else [self.job.worst_samples(size)]
-        worst, *others = (self._record(rig, samples, memory) for samples in passes)
+        """Trace anew. One pass stands for a step: with the gradients held, passes of one shape need the same."""
+        rig = self._rig_for(memory)
+        if mixed:
+            passes = mixed_passes(self.job, memory.micro_batch_size, self.world_size)
+        else:
+            passes = [self.job.worst_samples(memory.micro_batch_size)]
+        worst, *others = (self._worst_step(rig, samples, memory).recording for samples in passes)
         footprint = replay(self.target, rig.setup, worst, rig.evaluation, others)
         if memory.cuda_graphs:
             footprint = add_graphs(footprint, rig.tracer, self.model, passes)
-        updates_on_the_side = self.target.device == "cuda" and memory.optimizer_state == "host"
-        return with_side_stream(footprint) if updates_on_the_side else footprint
+        if self.target.device == "cuda" and memory.optimizer_state == "host":
+            footprint = with_side_stream(footprint)
+        return footprint
 
-    def _record(self, rig: _Rig, samples: list[Any], memory: MemorySettings) -> Recording:
+    def worst_work(self, memory: MemorySettings) -> StepWork:
+        """Return the work of the pass that `footprint` goes by, which therefore needs no further trace."""
+
+        def trace() -> StepWork:
+            rig = self._rig_for(memory)
+            samples = self.job.worst_samples(memory.micro_batch_size)
+            return _work_of(self._worst_step(rig, samples, memory), rig)
+
+        return self._work(("worst", memory), trace)
+
+    def work_on(self, samples: Sequence[Any], memory: MemorySettings, attention: Attention) -> StepWork:
+        """Return the work of a pass over these samples as a run takes it, and not at its worst."""
+
+        def trace() -> StepWork:
+            rig = self._rig_for(memory)
+            train_step = replace(rig.train_step, target=replace(self.target, attention=attention))
+            if memory.cuda_graphs:
+                train_step = watching_static_part(train_step)
+            return _work_of(self._trace_step(rig.tracer, train_step, samples, memory, worst_case=False), rig)
+
+        return self._work((self.job.describe(list(samples)), memory, attention), trace)
+
+    def _work(self, key: object, trace: Callable[[], StepWork]) -> StepWork:
+        if key not in self._works:
+            self._works[key] = self._cache.get(StepWork, key, trace)
+        return self._works[key]
+
+    def _worst_step(self, rig: _Rig, samples: list[Any], memory: MemorySettings) -> _TracedStep:
         memory = replace(memory, micro_batch_size=len(samples), cuda_graphs=False)
         key = memory, self.job.describe(samples)
-        if key not in rig.steps:
-            with rig.tracer.recording(self.model) as step, rig.tracer.marking_parts():
-                rig.train_step.accumulate(samples, self.model.normalisers(samples), memory, worst_case=True)
-                rig.train_step.update()
-            rig.steps[key] = step
-        return rig.steps[key]
+        if key not in rig.worst_steps:
+            rig.worst_steps[key] = self._trace_step(rig.tracer, rig.train_step, samples, memory, worst_case=True)
+        return rig.worst_steps[key]
 
-    def _rig(self, state: OptimizerState, offload_gradients: bool) -> _Rig:
+    def _trace_step(
+        self, tracer: "Tracer", train_step: TrainStep, samples: Sequence[Any], memory: MemorySettings, worst_case: bool
+    ) -> _TracedStep:
+        with tracer.recording(self.model) as recording, tracer.marking_parts():
+            train_step.accumulate(samples, self.model.normalisers(samples), memory, worst_case=worst_case)
+            calls_before_update = len(recording.calls)
+            train_step.update()
+        return _TracedStep(recording, calls_before_update)
+
+    def _rig_for(self, memory: MemorySettings) -> _Rig:
+        placement = memory.optimizer_state, memory.offload_gradients
+        if self._rig is None or self._rig.placement != placement:
+            self._rig = self._new_rig(*placement)
+        return self._rig
+
+    def _new_rig(self, state: OptimizerState, offload_gradients: bool) -> _Rig:
         from memdet.memory.trace.tracing import READABLE_ELEMENTS, Tracer
 
         model = self.model
-        for rig in self._rigs.values():  # the model can serve one optimizer at a time
-            if on_host := host_gradients(rig.train_step.optimizer):
-                on_host.close()
+        if self._rig:
+            earlier_gradients = host_gradients(self._rig.train_step.optimizer)
+            if earlier_gradients:
+                earlier_gradients.close()
         model.zero_grad(set_to_none=True)
         small = OWN_MODEL_ELEMENTS if isinstance(model, DetectionModel) else READABLE_ELEMENTS
         tracer = Tracer(self.target, small, self._metered)
@@ -125,46 +189,19 @@ class Costs:
         with tracer.recording(model) as evaluation, torch.no_grad():
             self.job.worst_evaluation(model, Execution(self.target, worst_case=True))
         train_step = TrainStep.of(model, optimizer, self.target, self.job.settings.clip_grad_norm)
-        return _Rig(tracer, train_step, setup, evaluation)
-
-    def _stored_trace(self, memory: MemorySettings, mixed: bool) -> Footprint:
-        """A damaged or read-only cache only costs time."""
-        others = mixed and (self.job.settings.total_batch_size, self.world_size)
-        name = hashlib.sha256(repr((self._fingerprint, memory, others)).encode()).hexdigest()[:32]
-        path = cache_folder() / "plans" / f"{name}.json"
-        with suppress(OSError, ValueError, TypeError):
-            return Footprint(**json.loads(path.read_text(encoding="utf-8")))
-        footprint = self.trace(memory, mixed)
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, json.dumps(asdict(footprint)))
-        return footprint
+        return _Rig((state, offload_gradients), tracer, train_step, setup, evaluation)
 
     @cached_property
-    def _fingerprint(self) -> str:
-        """Describe all that a trace depends on: the code that it runs, the model, the job and the target."""
+    def _cache(self) -> TraceCache:
         from memdet.memory.trace.workspaces import processors_of
 
-        job, config, model = self.job, self.job.config, self.model
-        modules = {sys.modules.get(type(module).__module__) for module in model.modules()}
-        files = {Path(getattr(module, "__file__", None) or "") for module in modules}
-        files |= set(Path(__file__).parents[1].rglob("*.py"))
-        (worst,) = job.worst_samples(1)
-        ignored = getattr(worst, "ignored", None)  # regions, which only tiles have
-        facts = (
-            (torch.__version__, torchvision.__version__, self.target, self._shard.count, self._metered),
-            processors_of(self.target),
-            [(name, each.shape, each.dtype, each.requires_grad) for name, each in model.named_parameters()],
-            (to_plain(config.model), to_plain(config.optimizer), job.settings.clip_grad_norm),
-            job.describe([worst]),
-            None if ignored is None else len(ignored),
-            # Another library's mappers also decide the masks' form and the test size.
-            None if isinstance(model, DetectionModel) else to_plain(config.dataloader),
-        )
-        digest = hashlib.sha256(repr(facts).encode())
-        for path in sorted(filter(Path.is_file, files)):
-            digest.update(path.read_bytes())
-        return digest.hexdigest()
+        setting = self.target, processors_of(self.target), self._shard.count, self._metered
+        return TraceCache(self.job, self.model, setting)
+
+
+def _work_of(step: _TracedStep, rig: _Rig) -> StepWork:
+    calls = step.recording.calls
+    return StepWork(calls[: step.calls_before_update], calls[step.calls_before_update :], rig.evaluation.calls)
 
 
 def _in_moving_order(module: nn.Module) -> Iterator[Tensor]:

@@ -11,18 +11,21 @@ from memdet.engine.graphs import why_no_graphs
 from memdet.engine.job import Job
 from memdet.errors import DoesNotFitError, InputError, MemdetError
 from memdet.execution import DeviceProfile, MemorySettings
-from memdet.memory.cards import installed_card
+from memdet.memory.cards import Card, installed_card
 from memdet.memory.trace import release_cached_memory
 from memdet.models.protocol import Trainable
 from memdet.planner.advice import enlargement_notes, options
 from memdet.planner.budget import Budget, budget_of_run, target_of_card
 from memdet.planner.costs import Costs
 from memdet.planner.host import Host, ram_for_state_bytes
-from memdet.planner.plan import Plan, cheapest_plan
+from memdet.planner.plan import Plan, fastest_plan
 from memdet.planner.search import SearchSpace
+from memdet.planner.timer import Timer
 from memdet.units import format_size
 
-CPU_PIXELS_PER_PASS, CPU_IMAGES_PER_PASS = 2**20, 8
+# Without a plan, a pass takes up to so many pixels and so many images.
+UNPLANNED_PIXELS = 2**20
+UNPLANNED_IMAGES = 8
 
 logger = logging.getLogger(__name__)
 
@@ -31,30 +34,24 @@ class PlanningError(MemdetError):
     """The step could not be traced. This says nothing of whether it fits."""
 
 
+@dataclass(frozen=True)
+class Fit:
+    """The settings with which a run starts."""
+
+    memory: MemorySettings
+    limit_bytes: int | None = None  # for the meter
+    average_on_device: bool = False
+    plan: Plan | None = None  # None where there was nothing to plan for, or planning failed
+
+
 def make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int = 1, recovers: bool = False) -> Plan:
-    """Find the cheapest settings that fit, keeping those that the user gave, or else the changes that would fit.
+    """Find the fastest settings that fit, keeping those that the user gave, or else the changes that would fit.
 
     A run that `recovers` can give up the user's micro-batch and checkpointing as it goes. Its plan has options only
     where even that would not do; and where the user has set everything, the first step decides.
     """
     try:
-        costs = Costs(job, target, world_size)
-        freedom = SearchSpace.of(job, costs.model, world_size, ram_for_state_bytes())
-        plan = cheapest_plan(costs, freedom, budget)
-        if recovers and not plan.fits:
-            fallback = cheapest_plan(costs, freedom.released, budget)
-            if fallback.fits or freedom.all_set:
-                placed = replace(
-                    freedom, optimizer_state=fallback.optimizer_state, offload_gradients=fallback.offload_gradients
-                )
-                plan = cheapest_plan(costs, placed, budget)
-            else:
-                plan = replace(fallback, options=options(costs, freedom.released, budget))
-        elif not plan.fits:
-            plan = replace(plan, options=options(costs, freedom, budget))
-        return replace(
-            plan, notes=enlargement_notes(job, costs.model, (costs, replace(plan.memory, cuda_graphs=False)))
-        )
+        return _make_plan(job, target, budget, world_size, recovers)
     except InputError:
         raise
     except Exception as error:  # a model may do anything with the values that a trace leaves out, and torch may change
@@ -65,50 +62,86 @@ def make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int =
         ) from error
 
 
-@dataclass(frozen=True)
-class Fit:
-    memory: MemorySettings
-    limit_bytes: int | None = None  # for the meter
-    average_on_device: bool = False
-    plan: Plan | None = None  # None where there was nothing to plan for, or planning failed
+def _make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int, recovers: bool) -> Plan:
+    costs = Costs(job, target, world_size)
+    space = SearchSpace.of(job, costs.model, world_size, ram_for_state_bytes())
+    timer = None
+    if budget.card and target.device == "cuda":
+        timer = Timer(costs, budget.card, are_checked=recovers and budget.card.is_installed)
+    plan = fastest_plan(costs, space, budget, timer)
+    if not plan.fits and recovers:
+        plan = _plan_for_recovery(costs, space, budget, timer)
+    elif not plan.fits:
+        plan = replace(plan, options=options(costs, space, budget))
+    planned = costs, replace(plan.memory, cuda_graphs=False)
+    return replace(plan, notes=enlargement_notes(job, costs.model, planned))
+
+
+def _plan_for_recovery(costs: Costs, space: SearchSpace, budget: Budget, timer: Timer | None) -> Plan:
+    """The user's settings do not fit. Keep them, but put the optimizer's state where recovery will need it."""
+    recovered = fastest_plan(costs, space.released, budget, timer)
+    if not recovered.fits and not space.all_set:
+        return replace(recovered, options=options(costs, space.released, budget))
+    placed = replace(space, optimizer_state=recovered.optimizer_state, offload_gradients=recovered.offload_gradients)
+    return fastest_plan(costs, placed, budget, timer)
 
 
 def fit(
     job: Job, model: Trainable, target: DeviceProfile, folder: Path | None, world_size: int = 1, training: bool = True
 ) -> Fit:
     """Settle every `auto` of a run, and check it against this machine. `folder` exists, or this rank writes nothing."""
-    settings, freedom = job.settings, SearchSpace.of(job, model, world_size, ram_for_state_bytes())
+    settings = job.settings
+    space = SearchSpace.of(job, model, world_size, ram_for_state_bytes())
     release_cached_memory()
     present = installed_card(model.device.index) if target.device == "cuda" else None
-    limits = [settings.memory_limit_bytes, present.usable_bytes if present else None]
-    limit_bytes = min((limit for limit in limits if limit is not None), default=None)
+    limit_bytes = _limit_bytes(settings.memory_limit_bytes, present)
     budget = budget_of_run(settings, present)
-    on_card = Host(job, model, MemorySettings(), target.device, world_size)
-    memory = _unplanned(job, freedom, on_card.resident_bytes, budget)
+    host = Host(job, model, MemorySettings(), target.device, world_size)
+    memory = _unplanned(job, space, host.resident_bytes, budget)
     if not training:
         return Fit(memory, limit_bytes)
 
-    plan, notes = None, []
-    if budget is None or (present is None and freedom.all_set):
+    plan = None
+    notes = []
+    if budget is None or (present is None and space.all_set):
         notes = enlargement_notes(job, model)
     else:
-        borrowed = None if present else budget.card  # a CPU takes the settings of the card that was named
-        planned_target = target_of_card(settings, borrowed) if borrowed else target
-        try:
-            plan = make_plan(job, planned_target, budget, world_size, recovers=True)
-        except MemdetError as error:  # if the config itself is at fault, the run will say so too
-            logger.warning(str(error))
+        plan = _plan_of_run(job, target, budget, present, world_size)
+    average_on_device = settings.ema_device != "cpu"
     if plan:
-        if present and torch.version.hip:
-            logger.warning(ROCM_NOTE)
-        elif plan.options:
-            raise DoesNotFitError(plan.refusal())
-        memory, notes = plan.memory, [_outcome(plan), *plan.notes]
+        memory = plan.memory
+        notes = [_outcome(plan), *plan.notes]
+        average_on_device = plan.average_on_device
+        host = replace(host, traced=dict(plan.breakdown, headroom=0), average_on_device=average_on_device)
     memory = replace(memory, cuda_graphs=_uses_graphs(job, model, target, memory, plan))
-    notes += replace(on_card, memory=memory, traced=dict(plan.breakdown, headroom=0) if plan else None).check(folder)
+    notes += replace(host, memory=memory).check(folder)
     for note in notes:
         logger.info(note)
-    return Fit(memory, limit_bytes, plan.average_on_device if plan else settings.ema_device != "cpu", plan)
+    return Fit(memory, limit_bytes, average_on_device, plan)
+
+
+def _limit_bytes(users_limit_bytes: int | None, present: Card | None) -> int | None:
+    if present is None:
+        return users_limit_bytes
+    if users_limit_bytes is None:
+        return present.usable_bytes
+    return min(users_limit_bytes, present.usable_bytes)
+
+
+def _plan_of_run(job: Job, target: DeviceProfile, budget: Budget, present: Card | None, world_size: int) -> Plan | None:
+    """Return None if no plan can be made, and refuse a run that nothing would make fit."""
+    if present is None and budget.card:  # a CPU takes the settings of the card that was named
+        target = target_of_card(job.settings, budget.card)
+    try:
+        plan = make_plan(job, target, budget, world_size, recovers=True)
+    except MemdetError as error:  # if the config itself is at fault, the run will say so too
+        logger.warning(str(error))
+        return None
+    if present and torch.version.hip:
+        logger.warning(ROCM_NOTE)
+    elif plan.options:
+        raise DoesNotFitError(plan.refusal())
+    return plan
 
 
 def _uses_graphs(job: Job, model: Trainable, target: DeviceProfile, memory: MemorySettings, plan: Plan | None) -> bool:
@@ -126,20 +159,29 @@ def _uses_graphs(job: Job, model: Trainable, target: DeviceProfile, memory: Memo
     return reason is None
 
 
-def _unplanned(job: Job, freedom: SearchSpace, resident_bytes: int, budget: Budget | None) -> MemorySettings:
-    """Batch small images only, and leave the rest to recovery, which cannot change the optimizer's state."""
-    size = job.settings.image_size
-    images = min(max(CPU_PIXELS_PER_PASS // size**2, 1), CPU_IMAGES_PER_PASS, freedom.images) if size else 1
-    placement = freedom.placements[-1 if budget and resident_bytes > budget.size_bytes else 0]
-    return MemorySettings(freedom.micro_batch_size or images, freedom.recomputed or 0, *placement)
+def _unplanned(job: Job, space: SearchSpace, resident_bytes: int, budget: Budget | None) -> MemorySettings:
+    """Batch small images only, and leave the rest to recovery, which cannot move the optimizer's state."""
+    images = 1
+    if job.settings.image_size:
+        images = max(UNPLANNED_PIXELS // job.settings.image_size**2, 1)
+    images = min(images, UNPLANNED_IMAGES, space.images)
+    placement = space.placements[0]
+    if budget and resident_bytes > budget.size_bytes:
+        placement = space.placements[-1]
+    return replace(space.start(placement), micro_batch_size=space.micro_batch_size or images)
 
 
 def _outcome(plan: Plan) -> str:
-    kept = " These settings are kept. If memory runs out, the step is redone in smaller pieces."
-    return (
-        f"Planned peak memory ({'reserved' if plan.device == 'cuda' else 'live tensors'}): "
-        f"{format_size(plan.peak_reserved_bytes)} of {format_size(plan.budget_bytes)} ({plan.budget_source})."
-        + ("" if plan.fits else kept)
-        + (f" The host holds {format_size(plan.host_state_bytes)} of state." if plan.host_state_bytes else "")
-        + (f" Transfers: {plan.transfers}." if plan.transfer_bytes else "")
-    )
+    """Sum the plan up for the run's log."""
+    counted = "reserved" if plan.device == "cuda" else "live tensors"
+    sentences = [
+        f"Planned peak memory ({counted}): {format_size(plan.peak_reserved_bytes)} of "
+        f"{format_size(plan.budget_bytes)} ({plan.budget_source})."
+    ]
+    if not plan.fits:
+        sentences.append("Your settings are kept. If memory runs out, the step is redone in smaller pieces.")
+    if plan.host_state_bytes:
+        sentences.append(f"{format_size(plan.host_state_bytes)} of state is kept in RAM.")
+    if plan.transfer_bytes:
+        sentences.append(f"The run copies {plan.transfers}.")
+    return " ".join(sentences)

@@ -19,13 +19,16 @@ from memdet.memory.limit import MemoryMeter
 from memdet.memory.trace import release_cached_memory
 from memdet.models.vitdet.self_check import least_seconds
 from memdet.planner.costs import mixed_passes
-from memdet.units import format_size
+from memdet.timing.estimate import TimeEstimate
+from memdet.units import format_duration, format_size
 
-TIMED_STEPS = 2
+TIMED_STEPS = 2  # of which the faster counts
 
 
 @dataclass(frozen=True)
 class Measured:
+    """What real steps took."""
+
     target: DeviceProfile  # with the kernels that passed their self-check
     peak_allocated_bytes: int
     peak_reserved_bytes: int  # on the CPU, the same
@@ -49,16 +52,18 @@ def measure(
         meter.take_peaks()
         run_as_planned(job, train_step, memory)
     peaks = meter.take_peaks()
-    timed = job.worst_samples(images or memory.micro_batch_size)
+    allocated_bytes = peaks["peak_memory_bytes"]
+    reserved_bytes = peaks.get("peak_reserved_bytes", allocated_bytes)
+
+    samples = job.worst_samples(images or memory.micro_batch_size)
 
     def checked_step() -> None:
-        losses = _worst_step(train_step, timed, memory)
+        losses = _worst_step(train_step, samples, memory)
         if not torch.stack(list(losses.values())).isfinite().all():
             raise MemdetError(f"The loss of {job.name} in {target.precision} is not finite.")
 
     seconds = least_seconds(checked_step, device, TIMED_STEPS - 1)  # outside the meter, which slows a CPU
-    allocated_bytes = peaks["peak_memory_bytes"]
-    return Measured(target, allocated_bytes, peaks.get("peak_reserved_bytes", allocated_bytes), seconds / len(timed))
+    return Measured(target, allocated_bytes, reserved_bytes, seconds / len(samples))
 
 
 def run_as_planned(job: Job, train_step: TrainStep, memory: MemorySettings) -> None:
@@ -71,8 +76,9 @@ def run_as_planned(job: Job, train_step: TrainStep, memory: MemorySettings) -> N
     passes = mixed_passes(job, memory.micro_batch_size)
     steps: list[Callable[[], object]] = [partial(_worst_step, train_step, samples, memory) for samples in passes]
     worst, *others = steps
-    is_card = train_step.target.device == "cuda"  # only a caching allocator remembers other shapes
-    for stretch in schedule(worst, evaluate, others if is_card else []):
+    if train_step.target.device != "cuda":  # only a caching allocator remembers other shapes
+        others = []
+    for stretch in schedule(worst, evaluate, others):
         stretch()
 
 
@@ -83,5 +89,15 @@ def _worst_step(train_step: TrainStep, samples: list[Any], memory: MemorySetting
 
 
 def beside(planned_bytes: int, measured_bytes: int) -> str:
+    """Put a planned size beside the measured one, with the plan's error."""
     error = planned_bytes / measured_bytes - 1
     return f"planned {format_size(planned_bytes)}, measured {format_size(measured_bytes)} ({error:+.1%})"
+
+
+def time_beside(predicted: TimeEstimate, measured_seconds: float) -> str:
+    """Put a predicted time and its range beside the measured one, with the prediction's error."""
+    error = predicted.seconds / measured_seconds - 1
+    return (
+        f"predicted {format_duration(predicted.seconds)} ({format_duration(predicted.low)} to "
+        f"{format_duration(predicted.high)}), measured {format_duration(measured_seconds)} ({error:+.0%})"
+    )

@@ -1,22 +1,25 @@
-"""A plan: the cheapest memory settings for a budget, and what they are predicted to cost."""
+"""A plan: the fastest memory settings for a budget, and what they are predicted to cost."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from memdet.engine.ema import AVERAGE_LABEL
 from memdet.execution import MemorySettings, OptimizerState, Precision
+from memdet.memory.footprint import Footprint
 from memdet.planner.budget import Budget
 from memdet.planner.costs import Costs
-from memdet.planner.graphs import with_graphs
-from memdet.planner.host import PCIE_BYTES_PER_SECOND, Host
-from memdet.planner.search import SearchSpace, choose
-from memdet.units import format_size
+from memdet.planner.fastest import choose_fastest
+from memdet.planner.host import Host
+from memdet.planner.search import SearchSpace
+from memdet.planner.timer import Timer
+from memdet.timing.constants import PCIE_BYTES_PER_SECOND
+from memdet.timing.estimate import TimeEstimate
+from memdet.units import format_settings, format_size, format_state
 
 RESIDENT = ("weights", "gradients", "optimizer")  # the lines of a breakdown that no input size changes
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's predicted memory. Where nothing fits, the figures are those of the leanest settings allowed."""
+    """A run's predicted memory and time. Where nothing fits, the figures are those of the leanest settings allowed."""
 
     name: str
     fits: bool
@@ -51,6 +54,14 @@ class Plan:
     tile_size: int | str | None = None  # `auto` where there was no data to choose by
     notes: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)  # changes that were traced, and fit
+    # Time is predicted for cards alone.
+    step_seconds: float | None = None
+    step_time: TimeEstimate | None = None  # the same, with its range and what it assumes
+    validation_time: TimeEstimate | None = None  # of one image, or of one tile
+    # These need the run's length, and so its data.
+    steps: int | None = None
+    epochs: float | None = None
+    total_seconds: float | None = None  # with validation
 
     @property
     def memory(self) -> MemorySettings:
@@ -59,49 +70,60 @@ class Plan:
         )
 
     @property
+    def settings_in_words(self) -> str:
+        """As in "one image at a time, with 21 blocks recomputed and the optimizer's state in RAM"."""
+        return format_settings(self.micro_batch_size, self.checkpointing, self.optimizer_state, self.offload_gradients)
+
+    @property
     def state(self) -> str:
-        return f"{self.optimizer_state} optimizer state" + (" and gradients" if self.offload_gradients else "")
+        """As in "the optimizer's state in RAM"."""
+        return format_state(self.optimizer_state, self.offload_gradients)
 
     @property
     def transfers(self) -> str:
-        traffic = (
-            f"{format_size(self.transfer_bytes)} a step, predicted to take up to {self.transfer_seconds:.2f} s "
-            f"at {PCIE_BYTES_PER_SECOND / 1e9:g} GB/s"
+        """Say what is copied between RAM and the card in a step, and what that costs."""
+        text = (
+            f"{format_size(self.transfer_bytes)} a step between RAM and the card, which takes up to "
+            f"{self.transfer_seconds:.2f} s at {PCIE_BYTES_PER_SECOND / 1e9:g} GB/s"
         )
-        if not self.pageable_bytes:
-            return traffic
-        return (
-            f"{traffic} if pinned; but {format_size(self.pageable_bytes)} of the state is more than this machine pins, "
-            f"and for that the card waits at least {self.waiting_seconds:.2f} s a step"
-        )
+        if self.pageable_bytes:
+            text += (
+                f". {format_size(self.pageable_bytes)} of the state is more than this machine pins, "
+                f"and for that the card waits at least {self.waiting_seconds:.2f} s a step"
+            )
+        return text
 
     def refusal(self) -> str:
         """Say that it does not fit, with the figures and the options."""
+        resident_bytes = sum(self.breakdown[label] for label in RESIDENT)
         heading = (
             f"{self.name} does not fit: it needs {format_size(self.peak_reserved_bytes)}, and the budget is "
-            f"{format_size(self.budget_bytes)} ({self.budget_source}). That is with micro-batch "
-            f"{self.micro_batch_size}, checkpointing {self.checkpointing} and {self.state}; "
-            f"weights, gradients and state take {format_size(sum(self.breakdown[label] for label in RESIDENT))} of it."
+            f"{format_size(self.budget_bytes)} ({self.budget_source}). That is when it trains "
+            f"{self.settings_in_words}. The weights, their gradients and the optimizer's state take "
+            f"{format_size(resident_bytes)} of it. Any one of these changes makes it fit:"
         )
-        return "\n  ".join([f"{heading} Each of these fits:", *self.options])
+        return "\n  ".join([heading, *self.options])
 
 
-def cheapest_plan(costs: Costs, freedom: SearchSpace, budget: Budget) -> Plan:
-    job, parts, world_size = costs.job, len(freedom.parts), costs.world_size
-    memory = choose(costs.footprint, freedom, budget.size_bytes) or freedom.leanest
-    # What is left over goes first to the average, which on the host costs a copy of the weights a step, then to graphs.
-    footprint, average_bytes = costs.footprint(memory), 0
-    if job.settings.ema_decay is not None and job.settings.ema_device is None:
-        averaged_bytes = costs.with_average(footprint).peak_reserved_bytes
-        if averaged_bytes <= budget.size_bytes:
-            average_bytes = averaged_bytes - footprint.peak_reserved_bytes
-    memory, without_graphs_because = with_graphs(costs, freedom, memory, budget.size_bytes - average_bytes)
-    footprint = costs.with_average(costs.footprint(memory)) if average_bytes else costs.footprint(memory)
-    # The optimizer does no counted arithmetic, so the search's first trace serves, whatever state was chosen.
-    plain = MemorySettings(freedom.micro_batch_size or 1, 0, *freedom.placements[0])
-    plain_flops = costs.footprint(plain, mixed=False).flops / plain.micro_batch_size if memory.recomputed else 0
-    host = Host(job, costs.model, memory, costs.target.device, world_size, footprint.breakdown, costs.target.system)
-    return Plan(
+def fastest_plan(costs: Costs, space: SearchSpace, budget: Budget, timer: Timer | None = None) -> Plan:
+    """Choose the settings, and describe the run that they give. Without a timer, the plan has no times."""
+    job = costs.job
+    choice = choose_fastest(costs, space, budget.size_bytes, timer)
+    memory = choice.memory
+    footprint = costs.footprint(memory)
+    if choice.average_on_device and job.settings.ema_device is None:  # or else it is counted already
+        footprint = costs.with_average(footprint)
+    host = Host(
+        job,
+        costs.model,
+        memory,
+        costs.target.device,
+        costs.world_size,
+        footprint.breakdown,
+        costs.target.system,
+        choice.average_on_device,
+    )
+    plan = Plan(
         name=job.name,
         fits=footprint.peak_reserved_bytes <= budget.size_bytes,
         device=costs.target.device,
@@ -113,24 +135,40 @@ def cheapest_plan(costs: Costs, freedom: SearchSpace, budget: Budget) -> Plan:
         breakdown={**footprint.breakdown, "headroom": budget.size_bytes - footprint.peak_reserved_bytes},
         total_batch_size=job.settings.total_batch_size,
         micro_batch_size=memory.micro_batch_size,
-        checkpointing=freedom.checkpointing(memory),
+        checkpointing=space.checkpointing(memory),
         recomputed_parts=memory.recomputed,
-        recomputable_parts=parts,
+        recomputable_parts=len(space.parts),
         optimizer_state=memory.optimizer_state,
         precision=costs.target.precision,
         image_size=job.settings.image_size,
         tile_size=job.settings.tile_size,
-        relative_cost=round(footprint.flops / memory.micro_batch_size / plain_flops, 3) if plain_flops else 1.0,
+        relative_cost=_relative_cost(costs, space, memory, footprint),
         host_ram_bytes=host.ram_bytes,
         disk_bytes=host.disk_bytes,
-        num_gpus=world_size,
-        average_on_device=AVERAGE_LABEL in footprint.breakdown,
+        num_gpus=costs.world_size,
+        average_on_device=choice.average_on_device,
         offload_gradients=memory.offload_gradients,
         cuda_graphs=memory.cuda_graphs,
-        without_graphs_because=without_graphs_because,
+        without_graphs_because=choice.without_graphs_because,
         host_state_bytes=host.steady_ram_bytes,
         transfer_bytes=host.transfer_bytes,
         transfer_seconds=host.transfer_seconds,
         pageable_bytes=host.pageable_bytes,
         waiting_seconds=host.waiting_seconds,
     )
+    if timer is None:
+        return plan
+    step_time = timer.step(memory, choice.average_on_device)
+    return replace(plan, step_seconds=step_time.seconds, step_time=step_time, validation_time=timer.validation(memory))
+
+
+def _relative_cost(costs: Costs, space: SearchSpace, memory: MemorySettings, footprint: Footprint) -> float:
+    """Return an image's arithmetic under these settings, over that with nothing recomputed."""
+    if not memory.recomputed:
+        return 1.0
+    # The optimizer does no counted arithmetic, so the search's first trace serves, wherever the state has gone.
+    plain = replace(space.start(space.placements[0]), recomputed=0)
+    plain_flops = costs.footprint(plain, mixed=False).flops / plain.micro_batch_size
+    if not plain_flops:
+        return 1.0
+    return round(footprint.flops / memory.micro_batch_size / plain_flops, 3)

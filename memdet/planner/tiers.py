@@ -7,9 +7,12 @@ from memdet.config.selection import Selection, resolve
 from memdet.config.tiers import Tuned
 from memdet.execution import DeviceProfile, MemorySettings, OptimizerState
 from memdet.jobs.preset import PresetJob
+from memdet.memory.cards import Card
 from memdet.planner.costs import Costs
+from memdet.planner.fastest import placements_by_speed
 from memdet.planner.host import Host
 from memdet.planner.search import SearchSpace, choose
+from memdet.planner.timer import Timer
 from memdet.units import GIB
 
 
@@ -23,15 +26,23 @@ def preset_costs(
     return Costs(preset_job(name, objects, overrides), target)
 
 
-def tune(costs: Costs, budget_bytes: int) -> Tuned | None:
-    """Return None if nothing fits. The host is taken to have enough RAM."""
-    freedom = SearchSpace.of(costs.job, costs.model)
-    if not (memory := choose(costs.footprint, freedom, budget_bytes)):
+def tune(costs: Costs, budget_bytes: int, card: Card | None = None) -> Tuned | None:
+    """Return the settings that are fastest on the card, or None if none fit. The host is taken to have enough RAM.
+
+    A tier's settings are those without CUDA graphs, which a run adds where there is room for them.
+    """
+    space = SearchSpace.of(costs.job, costs.model)
+    placements = space.placements
+    if card:
+        placements = placements_by_speed(Timer(costs, card), space, budget_bytes)
+    memory = choose(costs.footprint, space, budget_bytes, placements)
+    if memory is None:
         return None
-    footprint, host = costs.footprint(memory), Host(costs.job, costs.model, memory)
+    footprint = costs.footprint(memory)
+    host = Host(costs.job, costs.model, memory)
     return Tuned(
         micro_batch_size=memory.micro_batch_size,
-        checkpointing=freedom.checkpointing(memory),
+        checkpointing=space.checkpointing(memory),
         optimizer_state=memory.optimizer_state,
         offload_gradients=memory.offload_gradients,
         reserved_gib=round(footprint.peak_reserved_bytes / GIB, 2),
@@ -43,7 +54,12 @@ def tune(costs: Costs, budget_bytes: int) -> Tuned | None:
 
 
 def settings_of(tuned: Tuned, costs: Costs) -> MemorySettings:
-    parts = len(costs.model.recomputable())
-    recomputed = {"none": 0, "full": parts}.get(str(tuned.checkpointing), tuned.checkpointing)
+    """Turn a tier's row back into the settings of this model."""
+    if tuned.checkpointing == "none":
+        recomputed = 0
+    elif tuned.checkpointing == "full":
+        recomputed = len(costs.model.recomputable())
+    else:
+        recomputed = int(tuned.checkpointing)
     state = cast(OptimizerState, tuned.optimizer_state)
-    return MemorySettings(tuned.micro_batch_size, int(recomputed), state, tuned.offload_gradients)
+    return MemorySettings(tuned.micro_batch_size, recomputed, state, tuned.offload_gradients)

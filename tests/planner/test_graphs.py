@@ -1,17 +1,13 @@
-from dataclasses import replace
-
 import pytest
 import tiny
 
 import memdet
-from memdet.memory.footprint import Footprint
-from memdet.planner.graphs import waits_for_the_host
 
 
 def plan(overrides=None, **flags):
     # Large enough that a pass outweighs the allocator's segments and cuBLAS's workspaces.
     overrides = {"train.image_size": 1024, "model.width": 128, "train.device": "auto", **(overrides or {})}
-    return memdet.plan(**tiny.selection("yolos", None, "unused", overrides, gpu=12, batch_size=4, **flags))
+    return memdet.plan(**tiny.selection("yolos", None, "unused", overrides, gpu="RTX 4090", batch_size=4, **flags))
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +34,6 @@ def test_auto_changes_no_setting_to_make_room_and_true_does(plain):
 def test_recomputation_rules_graphs_out():
     found = plan({"train.cuda_graphs": True, "train.checkpointing": 1}, micro_batch=1)
     assert not found.cuda_graphs and "recomputed" in found.without_graphs_because
-
-
-def test_a_step_of_long_kernels_does_not_wait_for_the_host():
-    small = Footprint(0, 0, {}, 0, 0, 0, {}, flops=800 * 10**9, operators=2000)  # about vitdet_s's step
-    assert waits_for_the_host(small)
-    assert not waits_for_the_host(replace(small, flops=15_000 * 10**9))  # about vitdet_b's pass of three images
 
 
 def test_a_cpu_that_is_asked_for_graphs_trains_without_and_says_so(tmp_path, no_report):

@@ -37,7 +37,7 @@ def test_auto_takes_the_host_and_ends_on_the_weights_of_fp32(tmp_path, no_report
         squeezed = selection("host", {"train.memory_limit": int(3.5 * size_bytes)})  # fp32 state needs 4
         planned, run = memdet.plan(**squeezed), memdet.train(**squeezed)
     log = (run.folder / "log.txt").read_text(encoding="utf-8")
-    assert "with host optimizer state" in log and "The host holds" in log and "ran out" not in log
+    assert "with host optimizer state" in log and "of state is kept in RAM" in log and "ran out" not in log
     torch.testing.assert_close(weights(run), weights(exact), rtol=1e-7, atol=1e-9)
     on_disk = sum(path.stat().st_size for path in run.folder.iterdir() if path.suffix in (".pt", ".safetensors"))
     assert 0.98 * on_disk < planned.disk_bytes < 3 * on_disk
@@ -104,13 +104,13 @@ def test_the_transfers_are_those_of_a_real_step(gradients, monkeypatch):
         [],
     )
 
-    def counting(transfers, inputs, work, *rest):
+    def counting(transfers, inputs, work, **rest):
         def counted(copies):
             pairs = list(work(copies))
             copied.extend([*inputs, *(on_host for on_host, _ in pairs)])
             return pairs
 
-        submit(transfers, inputs, counted, *rest)
+        submit(transfers, inputs, counted, **rest)
 
     monkeypatch.setattr(Transfers, "submit", counting)
     optimizer = build_optimizer(job.config.optimizer, model, "host", offload_gradients=gradients)

@@ -1,6 +1,11 @@
-"""Recording the allocations of PyTorch code without running it. Only this package uses torch's private names.
+"""Recording the allocations and the kernels of PyTorch code without doing its arithmetic.
 
-Import its modules where they are needed, after `check_torch()`, so that a new torch can cost a plan but never a run.
+The code runs on the CPU, on tensors that have no memory (`blanks.py`), under a dispatch mode that skips the large
+operators (`skipping.py`) and takes a card's kernels and autocast rules (`kernels.py`). `tracing.py` records what is
+allocated, with the kernels' own buffers (`workspaces.py`), and what each kernel has to do (`work.py`, `calls.py`).
+
+Only this package uses torch's private names. Import its modules where they are needed, after `check_torch()`, so that
+a new torch can cost a plan but never a run.
 """
 
 import gc
@@ -24,14 +29,20 @@ PRIVATE_NAMES = (
     "torch.library:_scoped_library",
     "torch.utils._python_dispatch:_disable_current_modes",
     "torch.utils._python_dispatch:TorchDispatchMode",
-    *(f"torch.utils._pytree:{name}" for name in ("tree_flatten", "tree_leaves", "tree_map", "tree_map_only")),
-    *(f"torch.utils._pytree:{name}" for name in ("tree_unflatten", "TreeSpec")),
-    *(f"torch:ops.aten.add.Tensor.{name}" for name in ("_op_dk", "_schema")),
-    *(
-        f"torch:ops.aten._scaled_dot_product_{name}"
-        for name in ("attention_math", "efficient_attention", "flash_attention", "flash_attention_backward")
-    ),
-    *(f"torch:ops.aten._scaled_dot_product_flash_attention_for_cpu{way}" for way in ("", "_backward")),
+    "torch.utils._pytree:tree_flatten",
+    "torch.utils._pytree:tree_leaves",
+    "torch.utils._pytree:tree_map",
+    "torch.utils._pytree:tree_map_only",
+    "torch.utils._pytree:tree_unflatten",
+    "torch.utils._pytree:TreeSpec",
+    "torch:ops.aten.add.Tensor._op_dk",
+    "torch:ops.aten.add.Tensor._schema",
+    "torch:ops.aten._scaled_dot_product_attention_math",
+    "torch:ops.aten._scaled_dot_product_efficient_attention",
+    "torch:ops.aten._scaled_dot_product_flash_attention",
+    "torch:ops.aten._scaled_dot_product_flash_attention_backward",
+    "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
     "torch:ops.aten._softmax",
     "torch:Tensor._is_view",
 )

@@ -5,6 +5,7 @@ read from one shared pool of plausible numbers. Large ones cannot be read in pla
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -27,13 +28,22 @@ def blank(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None
     """Make a blank. Call it outside dispatch modes, or from within one's handler."""
     if stride is None:
         stride = torch.empty(shape, device="meta").stride()
-    elements = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    elements = _spanned_elements(shape, stride)
     storage = torch._C._construct_storage_from_data_pointer(_pool(dtype).data_ptr(), _CPU, elements * dtype.itemsize)
     tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, stride)
-    if elements > READABLE_ELEMENTS and hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # CUDA builds
+    fits_the_pool = elements <= READABLE_ELEMENTS
+    if not fits_the_pool and hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # only CUDA builds have it
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _UNREADABLE)
-    vars(storage).update(is_blank=True, is_readable=elements <= READABLE_ELEMENTS)
+    vars(storage).update(is_blank=True, is_readable=fits_the_pool)
     return tensor
+
+
+def _spanned_elements(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """Return how many elements a storage needs for a tensor of this shape and stride."""
+    if 0 in shape:
+        return 0
+    last_offset = sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    return last_offset + 1
 
 
 def is_blank(tensor: Tensor) -> bool:
@@ -48,20 +58,25 @@ def is_readable(tensor: Tensor) -> bool:
 def filled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Make a real tensor with the values that a blank would show."""
     elements = torch.Size(shape).numel()
-    pool = _pool(dtype)[:elements]
-    return pool.repeat(-(-elements // READABLE_ELEMENTS))[:elements].view(shape)
+    repeats = math.ceil(elements / READABLE_ELEMENTS)
+    values = _pool(dtype)[:elements].repeat(repeats)
+    return values[:elements].view(shape)
 
 
 def readable(tensor: Tensor) -> Tensor:
-    return tensor if is_readable(tensor) else filled(tensor.shape, tensor.dtype)
+    """Return the tensor, or a real one in place of a blank that is too large to read."""
+    if is_readable(tensor):
+        return tensor
+    return filled(tensor.shape, tensor.dtype)
 
 
 @contextmanager
-def direct_reads_guarded() -> Iterator[None]:
+def direct_reads_guarded(on_read: Callable[[Tensor], None] = lambda _: None) -> Iterator[None]:
     """`tolist` and `numpy` read memory without passing any dispatch mode. Give them values for a large blank too."""
 
     def guarded(read: Callable[..., Any]) -> Callable[..., Any]:
         def method(tensor: Tensor, **options: Any) -> Any:
+            on_read(tensor)
             with _disable_current_modes():
                 return read(readable(tensor), **options)
 
@@ -79,7 +94,10 @@ def replaced(owner: type, name: str, method: Callable[..., Any]) -> Iterator[Non
     try:
         yield
     finally:
-        setattr(owner, name, own) if own else delattr(owner, name)
+        if own:
+            setattr(owner, name, own)
+        else:
+            delattr(owner, name)
 
 
 def weightless_copy(model: Model) -> Model:
@@ -101,14 +119,27 @@ def on_cpu(nested: Any) -> Any:
 def _on_cpu(tensor: Tensor) -> Tensor:
     if not tensor.is_meta and not is_blank(tensor):
         return tensor.detach().to(_CPU, copy=True)
-    return (filled if tensor.numel() <= READABLE_ELEMENTS else blank)(tensor.shape, tensor.dtype)
+    if tensor.numel() <= READABLE_ELEMENTS:
+        real = torch.empty_strided(tensor.shape, _dense_stride(tensor), dtype=tensor.dtype, device=_CPU)
+        return real.copy_(filled(tensor.shape, tensor.dtype))
+    return blank(tensor.shape, tensor.dtype, _dense_stride(tensor))
+
+
+def _dense_stride(tensor: Tensor) -> tuple[int, ...]:
+    """Return the stride that a copy of the tensor gets, which keeps a layout such as channels last."""
+    return torch.empty_like(tensor, device="meta").stride()
 
 
 @cache
 def _pool(dtype: torch.dtype) -> Tensor:
-    """Zeros, which are valid indices; or floats that are valid as probabilities, logits and boxes of either form."""
+    """Return the values that all blanks show.
+
+    Integers are zeros, which are valid indices. Floats are valid as probabilities, as logits, and in fours as boxes.
+    """
     with _disable_current_modes(), torch.inference_mode(False):
         if not dtype.is_floating_point:
             return torch.zeros(READABLE_ELEMENTS, dtype=dtype, device=_CPU)
-        noise = torch.rand(READABLE_ELEMENTS // 4, 4, generator=torch.Generator().manual_seed(0), device=_CPU)
-        return (0.4 * noise + torch.tensor([0.05, 0.05, 0.55, 0.55], device=_CPU)).flatten().to(dtype)
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.rand(READABLE_ELEMENTS // 4, 4, generator=generator, device=_CPU)
+        boxes = 0.4 * noise + torch.tensor([0.05, 0.05, 0.55, 0.55], device=_CPU)  # (N, 4), with x1 > x0 and y1 > y0
+        return boxes.flatten().to(dtype)

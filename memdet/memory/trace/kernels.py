@@ -21,6 +21,7 @@ from memdet.memory.trace.skipping import composite_kernel
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
+MoveToCard = Callable[[Tensor, bool], Tensor]  # of a tensor, and whether the copy is non-blocking
 
 # CUDA autocast's policies, from ATen/autocast_mode.h. Its other operators run in fp32.
 HALF_PRECISION = {
@@ -37,30 +38,34 @@ WIDEST_INPUT = {
 }
 FLASH_LARGEST_HEAD = 256
 FLASH_REFUSED_WITH_GRADIENTS = range(193, 225)  # on consumer cards; aten/native/transformers/cuda/sdp_utils.cpp
+HEAD_ALIGNMENT = 8  # in elements of half precision
 
 
-def cuda_substitutes(target: DeviceProfile, on_device: Callable[[Tensor], bool]) -> dict[Any, Kernel]:
+def cuda_substitutes(target: DeviceProfile, move_to_card: MoveToCard) -> dict[Any, Kernel]:
     """Return replacements for the composite operators that choose by device."""
     return {
         aten.scaled_dot_product_attention.default: partial(_attention, target),
         aten.dropout.default: _dropout,
         aten.softmax.int: _softmax,
-        aten.to.dtype_layout: partial(_upload, aten.to.dtype_layout, on_device),
-        aten.to.device: partial(_upload, aten.to.device, on_device),
+        aten.to.dtype_layout: partial(_to_device, aten.to.dtype_layout, move_to_card),
+        aten.to.device: partial(_to_device, aten.to.device, move_to_card),
     }
 
 
 @contextmanager
 def as_on_cuda(substitutes: dict[Any, Kernel]) -> Iterator[None]:
-    cpu, cuda = _autocast_operators("AutocastCPU"), _autocast_operators("AutocastCUDA")
+    """Give the CPU the autocast rules of CUDA, and these kernels, for the length of the block."""
+    cast_on_cpu = _autocast_operators("AutocastCPU")
+    cast_on_cuda = _autocast_operators("AutocastCUDA")
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about overriding kernels, which come back when the library is closed
-            for name in cpu - cuda:
+            for name in cast_on_cpu - cast_on_cuda:
                 library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
-            for name in cuda:
+            for name in cast_on_cuda:
                 packet, _, overload = name.partition(".")
-                if not (packet in HALF_PRECISION and name in cpu):
+                is_cast_alike = packet in HALF_PRECISION and name in cast_on_cpu
+                if not is_cast_alike:
                     operator = getattr(getattr(aten, packet), overload or "default")
                     library.impl(name, partial(_autocast, operator), "AutocastCPU")
             for operator, kernel in substitutes.items():
@@ -72,13 +77,26 @@ def attention_kernel(
     target: DeviceProfile, dtype: torch.dtype, key_width: int, value_width: int, masked: bool = False
 ) -> str:
     """Return `flash`, `memory-efficient` or `math`: what a card runs when it trains with heads of these widths."""
-    ampere, half = target.capability >= (8, 0), dtype in (torch.float16, torch.bfloat16)
-    flash_width = key_width <= FLASH_LARGEST_HEAD and key_width not in FLASH_REFUSED_WITH_GRADIENTS
-    if ampere and half and _has_flash(target) and not masked and key_width == value_width and flash_width:
+    is_ampere_or_later = target.capability >= (8, 0)
+    is_half = dtype in (torch.float16, torch.bfloat16)
+    if is_ampere_or_later and is_half and not masked and _suits_flash(key_width, value_width) and _has_flash(target):
         return "flash"
-    multiple = 8 if half else 4 if ampere else 1
-    known_dtype = dtype in (torch.float16, torch.float32) or (dtype == torch.bfloat16 and ampere)
-    return "memory-efficient" if known_dtype and key_width % multiple == value_width % multiple == 0 else "math"
+
+    if is_half:
+        multiple = HEAD_ALIGNMENT
+    elif is_ampere_or_later:
+        multiple = 4
+    else:
+        multiple = 1
+    is_aligned = key_width % multiple == 0 and value_width % multiple == 0
+    has_dtype = dtype in (torch.float16, torch.float32) or (dtype == torch.bfloat16 and is_ampere_or_later)
+    if is_aligned and has_dtype:
+        return "memory-efficient"
+    return "math"
+
+
+def _suits_flash(key_width: int, value_width: int) -> bool:
+    return key_width == value_width <= FLASH_LARGEST_HEAD and key_width not in FLASH_REFUSED_WITH_GRADIENTS
 
 
 def _has_flash(target: DeviceProfile) -> bool:
@@ -89,9 +107,9 @@ def _has_flash(target: DeviceProfile) -> bool:
 
 def _attention(
     target: DeviceProfile,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: Tensor,  # (B, heads, queries, width)
+    key: Tensor,  # (B, heads, keys, width)
+    value: Tensor,  # (B, heads, keys, value width)
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -99,33 +117,45 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    operands, width = (query, key, value), query.shape[-1]
-    kernel = attention_kernel(target, query.dtype, width, value.shape[-1], attn_mask is not None)
+    """Do `scaled_dot_product_attention` by the kernel that the target would choose."""
+    operands = (query, key, value)
+    width = query.shape[-1]
+    kernel = attention_kernel(target, query.dtype, width, value.shape[-1], masked=attn_mask is not None)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype)  # every kernel gets it as a bias
-    if all(tensor.dim() == 4 and tensor.stride(-1) == 1 and tensor.dtype == query.dtype for tensor in operands):
-        if kernel == "flash":
-            padded = [F.pad(tensor, (0, -width % 8)) if width % 8 else tensor for tensor in operands]
-            return aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0][..., :width]
-        if kernel == "memory-efficient" and query.shape[1] == key.shape[1]:
-            bias = None if attn_mask is None else _aligned(attn_mask).expand(*query.shape[:3], key.shape[2])
-            training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-            return aten._scaled_dot_product_efficient_attention(
-                *operands, bias, training, dropout_p, is_causal, scale=scale
-            )[0]
+    can_be_fused = all(each.dim() == 4 and each.stride(-1) == 1 and each.dtype == query.dtype for each in operands)
+
+    if can_be_fused and kernel == "flash":
+        padded = [_padded(tensor) for tensor in operands]
+        output = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
+        return output[..., :width]
+    if can_be_fused and kernel == "memory-efficient" and query.shape[1] == key.shape[1]:
+        bias = None
+        if attn_mask is not None:
+            aligned = _padded(attn_mask)[..., : attn_mask.shape[-1]]  # the same values, in rows that start aligned
+            bias = aligned.expand(*query.shape[:3], key.shape[2])
+        is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+        return aten._scaled_dot_product_efficient_attention(
+            *operands, bias, is_training, dropout_p, is_causal, scale=scale
+        )[0]
     return aten._scaled_dot_product_attention_math(
         *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
 
 
-def _aligned(bias: Tensor) -> Tensor:
-    length = bias.shape[-1]
-    return F.pad(bias, (0, -length % 8))[..., :length] if length % 8 else bias
+def _padded(tensor: Tensor) -> Tensor:
+    """Pad the last dimension to the fused kernels' alignment."""
+    missing = -tensor.shape[-1] % HEAD_ALIGNMENT
+    if not missing:
+        return tensor
+    return F.pad(tensor, (0, missing))
 
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
-    # CUDA keeps a byte for each element, where the CPU keeps a float.
-    return aten.native_dropout(tensor, probability, train)[0] if train and probability > 0 else tensor
+    """For backward, CUDA keeps a byte for each element, where the CPU keeps a float."""
+    if not train or probability <= 0:
+        return tensor
+    return aten.native_dropout(tensor, probability, train)[0]
 
 
 def _softmax(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -134,9 +164,14 @@ def _softmax(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tens
     return composite_kernel(aten.softmax.int)(tensor, dim, dtype)
 
 
-def _upload(operator: Any, on_device: Callable[[Tensor], bool], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _to_device(operator: Any, move_to_card: MoveToCard, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Do `tensor.to(device, ...)`, which on the CPU alone would copy nothing."""
     moved = composite_kernel(operator)(tensor, *args, **kwargs)
-    return tensor.clone() if moved is tensor and not on_device(tensor) else moved
+    if moved is not tensor:
+        return moved
+    positional_flags = [argument for argument in args if isinstance(argument, bool)]
+    non_blocking = kwargs.get("non_blocking") or positional_flags[:1] == [True]
+    return move_to_card(tensor, non_blocking)
 
 
 def _autocast_operators(key: str) -> set[str]:
@@ -145,18 +180,26 @@ def _autocast_operators(key: str) -> set[str]:
 
 
 def _autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call an operator as CUDA's autocast does."""
     name = operator.overloadpacket.__name__
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
         if name in FP32_RESULT:
-            if _castable(args[0]) and not any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
+            is_dtype_given = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+            if _is_castable(args[0]) and not is_dtype_given:
                 kwargs["dtype"] = torch.float32
             return operator(*args, **kwargs)
-        any_fp32 = any(tensor.dtype == torch.float32 for tensor in tensors_in(args))
-        half = name in HALF_PRECISION or (name in WIDEST_INPUT and not any_fp32)
-        dtype = torch.get_autocast_dtype("cpu") if half else torch.float32
-        args = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if _castable(tensor) else tensor, args)
+
+        has_fp32_input = any(tensor.dtype == torch.float32 for tensor in tensors_in(args))
+        dtype = torch.float32
+        if name in HALF_PRECISION or (name in WIDEST_INPUT and not has_fp32_input):
+            dtype = torch.get_autocast_dtype("cpu")
+        args = pytree.tree_map_only(Tensor, partial(_cast, dtype), args)
         return operator(*args, **kwargs)
 
 
-def _castable(tensor: Tensor) -> bool:
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if _is_castable(tensor) else tensor
+
+
+def _is_castable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64

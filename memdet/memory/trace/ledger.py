@@ -31,8 +31,13 @@ def tensors_under(nested: Any) -> Iterator[Tensor]:
 
 def new_storages(result: Any, arguments: Any) -> list[UntypedStorage]:
     """Return the storages that an operator made, leaving out views of its arguments and results written in place."""
-    made = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors_in(result))}
-    for tensor in tensors_in(arguments) if made else ():
+    made = {}
+    for tensor in tensors_in(result):
+        storage = tensor.untyped_storage()
+        made[id(storage)] = storage
+    if not made:
+        return []
+    for tensor in tensors_in(arguments):
         made.pop(id(tensor.untyped_storage()), None)
     return list(made.values())
 
@@ -48,11 +53,15 @@ class Ledger:
         return id(storage) in self._entries
 
     def add(self, storage: UntypedStorage) -> None:
-        key, size = id(storage), storage.nbytes()
-        if size and key not in self._entries:
-            self._entries[key] = (weakref.ref(storage, partial(self._remove, key)), size)
-            self.live_bytes += size
-            self.born(key, size)
+        """Count a storage from now until it dies, unless it is empty or is counted already."""
+        key = id(storage)
+        size = storage.nbytes()
+        if not size or key in self._entries:
+            return
+        reference = weakref.ref(storage, partial(self._remove, key))
+        self._entries[key] = (reference, size)
+        self.live_bytes += size
+        self.born(key, size)
 
     def born(self, key: int, size: int) -> None:
         """Called for each new storage. Its key is free for another once it has died."""
@@ -61,7 +70,8 @@ class Ledger:
         """Called when a storage is freed."""
 
     def _remove(self, key: int, _: object) -> None:
-        self.live_bytes -= self._entries.pop(key)[1]
+        _, size = self._entries.pop(key)
+        self.live_bytes -= size
         self.died(key)
 
 

@@ -1,8 +1,9 @@
-"""Recording every allocation that a piece of PyTorch code would make on a target."""
+"""Recording every allocation and every kernel that a piece of PyTorch code would make on a target."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from memdet.execution import DeviceProfile, Execution
-from memdet.memory.footprint import ACTIVATIONS, WORKSPACE, Allocation, Recording
+from memdet.memory.footprint import ACTIVATIONS, HOST, WORKSPACE, Allocation, Recording
+from memdet.memory.operations import Call, Operation
 from memdet.memory.trace.blanks import READABLE_ELEMENTS, direct_reads_guarded, replaced
+from memdet.memory.trace.calls import CallDescriber, download, upload
 from memdet.memory.trace.kernels import as_on_cuda, cuda_substitutes
-from memdet.memory.trace.ledger import Ledger, new_storages, tensors_under
+from memdet.memory.trace.ledger import Ledger, new_storages, tensors_in, tensors_under
 from memdet.memory.trace.skipping import Skipping
+from memdet.memory.trace.work import OperatorCall
 from memdet.memory.trace.workspaces import MATRIX_PRODUCTS, cublas_bytes, cudnn_bytes, operand_copies, scratch_bytes
 
 aten = torch.ops.aten
@@ -23,7 +27,7 @@ GRADIENT_SUMS = (aten.add.Tensor, aten.scatter_add.default, aten.index_add.defau
 
 
 class Tracer(Skipping):
-    """Runs code on a weightless model, on the CPU, and records what the target would allocate.
+    """Runs code on a weightless model, on the CPU, and records what the target would allocate and launch.
 
     Autograd sums a tensor's gradients in place, except under a dispatch mode such as this one. The recording undoes
     that, unless the real run will be `metered` on the CPU, which takes a dispatch mode too.
@@ -32,31 +36,37 @@ class Tracer(Skipping):
     def __init__(self, target: DeviceProfile, small: int = READABLE_ELEMENTS, metered: bool = False) -> None:
         super().__init__(small)
         self.target = target
-        self._sums_in_place = not (metered and target.device == "cpu")
-        self._part = ""
+        self._on_card = target.device == "cuda"
+        self._sums_in_place = self._on_card or not metered
         self._ledger = _RecordingLedger()
-        self._modules: list[str] = []
-        # For the thread of the forward pass, and for that of backward. Once made, they stay.
-        self._cublas = [[Allocation(size, WORKSPACE) for size in cublas_bytes(target)] for _ in range(2)]
-        if target.device == "cuda":
-            self.substitutes = cuda_substitutes(target, lambda tensor: tensor.untyped_storage() in self._ledger)
+        self._describer = CallDescriber(self._stays_in_ram)
+        self._modules: list[str] = []  # the labels of those whose forward is running, outermost first
+        self._part = ""
+        self._in_static_forward = False
+        self._in_static_backward = False
+        # cuBLAS keeps workspaces for the thread of the forward pass, and for that of backward. Once made, they stay.
+        self._forward_cublas = [Allocation(size, WORKSPACE) for size in cublas_bytes(target)]
+        self._backward_cublas = [Allocation(size, WORKSPACE) for size in cublas_bytes(target)]
+        if self._on_card:
+            self.substitutes = cuda_substitutes(target, self._move_to_card)
 
     @contextmanager
     def recording(self, model: nn.Module) -> Iterator[Recording]:
         """Record what happens in the block. Activations are labelled by the child of `model` that made them."""
-        recording = self._ledger.recording = Recording()
+        recording = Recording()
+        self._ledger.recording = recording
         self.flops = 0
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(0)
             stack.enter_context(_collecting_at_the_end())
             stack.enter_context(_without_mkldnn())
-            for name, module in _with_part_names(model):
-                stack.enter_context(module.register_forward_pre_hook(partial(self._enter_module, name)))
+            for label, module in _labelled_modules(model):
+                stack.enter_context(module.register_forward_pre_hook(partial(self._enter_module, label)))
                 stack.enter_context(module.register_forward_hook(self._leave_module, always_call=True))
-            if self.target.device == "cuda":
+            if self._on_card:
                 stack.enter_context(as_on_cuda(self.substitutes))
-            stack.enter_context(direct_reads_guarded())
+            stack.enter_context(direct_reads_guarded(self._note_direct_read))
             stack.enter_context(self)
             yield recording
         recording.flops = self.flops
@@ -67,82 +77,162 @@ class Tracer(Skipping):
         for tensor in tensors_under(tensors):
             storage = tensor.untyped_storage()
             self._ledger.add(storage)
-            if storage in self._ledger:
+            if storage in self._ledger:  # which an empty one never is
                 self._ledger.allocations[id(storage)].label = label
+            if label in ("weights", "inputs"):
+                self._describer.place_on_card(tensor)
 
     @contextmanager
     def marking_parts(self) -> Iterator[None]:
-        """Note which recomputable part makes each allocation, by watching `Execution.run`."""
-        run = Execution.run
+        """Note which work belongs to a recomputable part, and which to the static part, by watching `Execution`."""
+        run, static = Execution.run, Execution.static
 
-        def marked(execution: Execution, part: str, *arguments: Any) -> Any:
-            outer, self._part = self._part, part
+        def marked_run(execution: Execution, part: str, *arguments: Any) -> Any:
+            outer_part = self._part
+            self._part = part
             try:
                 return run(execution, part, *arguments)
             finally:
-                self._part = outer
+                self._part = outer_part
 
-        with replaced(Execution, "run", marked):
+        def marked_static(execution: Execution, *arguments: Any) -> Sequence[Tensor]:
+            self._in_static_forward = True
+            try:
+                outputs = static(execution, *arguments)
+            finally:
+                self._in_static_forward = False
+            # The static part opens the pass, so once backward reaches its outputs, all that is left belongs to it.
+            for output in outputs:
+                if output.requires_grad:
+                    output.register_hook(self._enter_static_backward)
+            return outputs
+
+        with replaced(Execution, "run", marked_run), replaced(Execution, "static", marked_static):
             yield
 
     def is_state(self, tensor: Tensor) -> bool:
-        allocation = self._ledger.allocations.get(id(tensor.untyped_storage()))
-        return allocation is not None and not allocation.label.startswith(ACTIVATIONS)
+        label = self._label_of(tensor)
+        return label is not None and not label.startswith(ACTIVATIONS)
 
-    def observe(self, operator: Any, args: tuple[Any, ...], inputs: list[Tensor], result: Any) -> None:
-        self._ledger.recording.operators += 1
+    def observe(self, operator: Any, args: Any, inputs: list[Tensor], written: list[Tensor], result: Any) -> None:
+        name = operator.overloadpacket.__name__
         in_backward = torch._C._current_graph_task_id() != -1
-        self._ledger.label = ACTIVATIONS + ("backward" if in_backward else (self._modules or ["other"])[0])
-        self._ledger.part = "" if in_backward else self._part
-        name, on_card = operator.overloadpacket.__name__, self.target.device == "cuda"
-        copies = [Allocation(size, WORKSPACE) for size in operand_copies(name, args)] if on_card else []
-        events = self._ledger.recording.events
-        events.extend((copy, True) for copy in copies)
+        self._label_what_follows(in_backward)
+        if not self._on_card:
+            self._add_results(operator, args, inputs, result, in_backward)
+            return
+        copies = [Allocation(size, WORKSPACE) for size in operand_copies(name, args)]
+        self._add_events(copies, made=True)
+        self._add_results(operator, args, inputs, result, in_backward)
+        self._add_workspaces(name, args, result, in_backward)
+        self._add_events(copies, made=False)
+        call = OperatorCall(name, args, inputs, written or list(tensors_in(result)))
+        self._add_call(self._describer.operation_of(operator, call))
+
+    def _label_what_follows(self, in_backward: bool) -> None:
+        if in_backward:
+            self._ledger.label = ACTIVATIONS + "backward"
+            self._ledger.part = ""
+            return
+        self._in_static_backward = False
+        self._ledger.label = ACTIVATIONS + (self._modules[0] if self._modules else "other")
+        self._ledger.part = self._part
+
+    def _add_results(self, operator: Any, args: Any, inputs: list[Tensor], result: Any, in_backward: bool) -> None:
         for storage in new_storages(result, inputs):
             self._ledger.add(storage)
-        self._ledger.sum = None
-        is_sum = in_backward and operator in GRADIENT_SUMS and not torch.is_grad_enabled()
-        if is_sum and self._sums_in_place and _could_hold(args[0], result):
-            self._ledger.sum = id(args[0].untyped_storage()), id(result.untyped_storage())
-        if on_card:
-            self._add_workspaces(name, args, result, in_backward)
-        events.extend((copy, False) for copy in copies)
+        self._ledger.last_sum = None
+        sums_gradients = in_backward and operator in GRADIENT_SUMS and not torch.is_grad_enabled()
+        if sums_gradients and self._sums_in_place and _could_hold(args[0], result):
+            self._ledger.last_sum = _Sum(id(args[0].untyped_storage()), id(result.untyped_storage()))
 
-    def _add_workspaces(self, name: str, args: tuple[Any, ...], result: Any, in_backward: bool) -> None:
-        events = self._ledger.recording.events
+    def _add_workspaces(self, name: str, args: Any, result: Any, in_backward: bool) -> None:
         if name in MATRIX_PRODUCTS:
-            events.extend((allocation, True) for allocation in self._cublas[in_backward])
+            self._add_events(self._backward_cublas if in_backward else self._forward_cublas, made=True)
         scratch = [Allocation(size, WORKSPACE) for size in scratch_bytes(name, args, result, self.target)]
-        if size := cudnn_bytes(name, args, result):
-            scratch.append(Allocation(size, WORKSPACE, optional=True))
-        events.extend((allocation, made) for made in (True, False) for allocation in scratch)
+        cudnn_size = cudnn_bytes(name, args, result)
+        if cudnn_size:
+            scratch.append(Allocation(cudnn_size, WORKSPACE, optional=True))
+        self._add_events(scratch, made=True)
+        self._add_events(scratch, made=False)
 
-    def _enter_module(self, name: str, *_: object) -> None:
-        self._modules.append(name)
+    def _add_events(self, allocations: list[Allocation], made: bool) -> None:
+        for allocation in allocations:
+            self._ledger.recording.events.append((allocation, made))
+
+    def _add_call(self, operation: Operation | None) -> None:
+        if operation:
+            is_static = self._in_static_forward or self._in_static_backward
+            self._ledger.recording.calls.append(Call(operation, self._ledger.part, is_static))
+
+    def _move_to_card(self, tensor: Tensor, non_blocking: bool) -> Tensor:
+        """Do what `tensor.to(card)` does. On the CPU it would return the tensor itself, wherever that belongs."""
+        if tensor.untyped_storage() in self._ledger:
+            return tensor
+        calls = self._ledger.recording.calls
+        count_before = len(calls)
+        copy = tensor.clone()
+        del calls[count_before:]  # the clone stands for the upload
+        self._add_call(upload(tensor, blocks=not non_blocking))
+        self._describer.place_on_card(copy)
+        return copy
+
+    def _note_direct_read(self, tensor: Tensor) -> None:
+        if self._on_card and self._describer.is_on_card(tensor):
+            self._add_call(download(tensor))
+
+    def _label_of(self, tensor: Tensor) -> str | None:
+        allocation = self._ledger.allocations.get(id(tensor.untyped_storage()))
+        return allocation.label if allocation else None
+
+    def _stays_in_ram(self, tensor: Tensor) -> bool:
+        return self._label_of(tensor) == HOST
+
+    def _enter_static_backward(self, _: Tensor) -> None:
+        self._in_static_backward = True
+
+    def _enter_module(self, label: str, *_: object) -> None:
+        self._modules.append(label)
 
     def _leave_module(self, *_: object) -> None:
         self._modules.pop()
 
 
+@dataclass(frozen=True)
+class _Sum:
+    """A sum of two gradients, by the ledger's keys for its storages."""
+
+    first_term: int
+    total: int
+
+
 class _RecordingLedger(Ledger):
+    """Writes each storage's birth and death into a recording."""
+
     def __init__(self) -> None:
         super().__init__()
         self.recording = Recording()
         self.allocations: dict[int, Allocation] = {}
-        self.label = self.part = ""
-        self.sum: tuple[int, int] | None = None  # the first term and the result, if the last operator summed gradients
+        self.label = ""  # this and the part go to new allocations
+        self.part = ""
+        self.last_sum: _Sum | None = None  # set if the last operator summed gradients
 
     def born(self, key: int, size: int) -> None:
-        self.allocations[key] = Allocation(size, self.label, self.part)
-        self.recording.events.append((self.allocations[key], True))
+        allocation = Allocation(size, self.label, self.part)
+        self.allocations[key] = allocation
+        self.recording.events.append((allocation, True))
 
     def died(self, key: int) -> None:
-        allocation, events = self.allocations.pop(key), self.recording.events
-        if self.sum and self.sum[0] == key and events[-1:] == [(self.allocations.get(self.sum[1]), True)]:
-            events.pop()  # nothing else held the first term, so the sum would have been written over it
-            self.allocations[self.sum[1]] = allocation
-        else:
-            events.append((allocation, False))
+        allocation = self.allocations.pop(key)
+        events = self.recording.events
+        if self.last_sum and self.last_sum.first_term == key:
+            total = self.allocations.get(self.last_sum.total)
+            if events[-1:] == [(total, True)]:
+                # Nothing else held the first term, so a real run would have written the sum over it.
+                events.pop()
+                self.allocations[self.last_sum.total] = allocation
+                return
+        events.append((allocation, False))
 
 
 def _could_hold(first_term: Tensor, total: Tensor) -> bool:
@@ -150,14 +240,18 @@ def _could_hold(first_term: Tensor, total: Tensor) -> bool:
     return not first_term._is_view() and first_term.untyped_storage().nbytes() == total.untyped_storage().nbytes()
 
 
-def _with_part_names(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _labelled_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Pair each module with the name of the child that holds it. A wrapper around a single child is looked through."""
     children = dict(model.named_children())
-    if len(children) == 1 and any(next(model.children()).children()):
-        yield from _with_part_names(next(model.children()))
-        return
+    if len(children) == 1:
+        (only_child,) = children.values()
+        if any(only_child.children()):
+            yield from _labelled_modules(only_child)
+            return
     for name, child in children.items():
-        yield from ((name, module) for module in child.modules() if not isinstance(module, torch.jit.ScriptModule))
+        for module in child.modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                yield name, module
 
 
 @contextmanager

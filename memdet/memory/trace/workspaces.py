@@ -20,7 +20,10 @@ Arguments = tuple[Any, ...]
 FP32_BYTES = 4
 WARP = 32
 MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
-FUSED_ATTENTION_BACKWARDS = {f"_scaled_dot_product_{kernel}_attention_backward" for kernel in ("efficient", "flash")}
+FUSED_ATTENTION_BACKWARDS = {
+    "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_flash_attention_backward",
+}
 ASSUMED_PROCESSORS = 28  # of a card that is not in this machine: an RTX 3060's
 # By compute capability, from CUDA's programming guide. The other cards, which are for data centres, hold 2,048.
 THREADS_PER_PROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536, (12, 0): 1536}
@@ -36,7 +39,9 @@ def processors_of(target: DeviceProfile) -> int:
 
 def cublas_bytes(target: DeviceProfile) -> list[int]:
     """Return what cuBLAS and cuBLASLt keep for each thread that multiplies matrices (CublasHandlePool.cpp)."""
-    return [32 * MIB if target.capability >= (9, 0) else 8 * MIB + 128 * KIB, MIB]
+    if target.capability >= (9, 0):
+        return [32 * MIB, MIB]
+    return [8 * MIB + 128 * KIB, MIB]
 
 
 def cudnn_bytes(name: str, args: Arguments, result: Any) -> int:
@@ -72,7 +77,9 @@ def operand_copies(name: str, args: Arguments) -> list[int]:
 def scratch_bytes(name: str, args: Arguments, result: Any, target: DeviceProfile) -> list[int]:
     """Return the sizes of the buffers that an operator takes after its results, for the length of the call."""
     rule = _RULES.get(name)
-    return [size for size in rule(args, result, target) if size] if rule else []
+    if rule is None:
+        return []
+    return [size for size in rule(args, result, target) if size]
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -80,6 +87,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _copies(tensors: Arguments, memory_format: torch.memory_format = torch.contiguous_format) -> list[int]:
+    """Return the sizes of those tensors that have to be copied to get this layout."""
     return [_bytes(tensor) for tensor in tensors if not tensor.is_contiguous(memory_format=memory_format)]
 
 
@@ -91,13 +99,18 @@ def _flash_backward(args: Arguments, *_: Any) -> list[int]:
     """In fp32 and in whole tiles: a number for each query, and the query's gradient (flash_api.cpp)."""
     batch, heads, queries, width = args[1].shape
     rows = batch * heads * round_up(queries, 128)
-    return [FP32_BYTES * rows, FP32_BYTES * rows * round_up(width, 32 if width <= 128 else 64)]
+    width_multiple = 32 if width <= 128 else 64
+    return [FP32_BYTES * rows, FP32_BYTES * rows * round_up(width, width_multiple)]
 
 
-def _efficient_forward(args: Arguments, result: Any, _: DeviceProfile) -> list[int]:
+def _efficient_forward(args: Arguments, result: Any, target: DeviceProfile) -> list[int]:
     """Heads too wide for registers sum their output in fp32 (kernel_forward.h)."""
-    is_wide = max(args[0].shape[-1], args[2].shape[-1]) > 128
-    return [FP32_BYTES * result[0].numel()] if is_wide and result[0].dtype != torch.float32 else []
+    query, _, value = args[:3]
+    output = result[0]
+    is_wide = max(query.shape[-1], value.shape[-1]) > 128
+    if is_wide and output.dtype != torch.float32:
+        return [FP32_BYTES * output.numel()]
+    return []
 
 
 def _efficient_backward(args: Arguments, *_: Any) -> list[int]:
@@ -105,25 +118,32 @@ def _efficient_backward(args: Arguments, *_: Any) -> list[int]:
     query, key, value = args[1:4]
     batch, heads, queries, width = query.shape
     widest = max(width, value.shape[-1])
-    tile_queries = 128 if 64 < widest <= 96 or widest > 128 else 64  # of the kernel that a consumer card takes
-    tile_keys, lock = 64, 4
-    per_head = ceil(queries / tile_queries) * ceil(width / tile_keys) * (tile_queries * tile_keys + lock)
+    # The tiles are those of the kernel that a consumer card takes. Each has a lock of four numbers.
+    tile_keys = 64
+    tile_queries = 64
+    if 64 < widest <= 96 or widest > 128:
+        tile_queries = 128
+    tiles = ceil(queries / tile_queries) * ceil(width / tile_keys)
+    per_head = tiles * (tile_queries * tile_keys + 4)
     if widest > tile_queries and query.dtype != torch.float32:
         # The gradients of keys and values do not fit the registers either. The keys are split among up to 200 blocks.
-        splits = max(min(ceil(key.shape[2] / tile_keys), 200 // (batch * heads)), 1)
+        key_tiles = ceil(key.shape[2] / tile_keys)
+        splits = max(min(key_tiles, 200 // (batch * heads)), 1)
         per_head += splits * tile_keys * (round_up(width, tile_queries) + round_up(value.shape[-1], tile_queries))
     return [FP32_BYTES * batch * heads * queries, FP32_BYTES * batch * heads * per_head]
 
 
 def _sum(args: Arguments, result: Tensor, target: DeviceProfile) -> list[int]:
     """Only a sum across the rows of a table, such as a bias's gradient, needs a buffer worth counting."""
-    table, summed = args[0], args[1] if len(args) > 1 else None
-    if not summed or table.numel() <= 1:
+    table = args[0]
+    if len(args) == 1 or not args[1] or table.numel() <= 1:
         return []
-    innermost = min((dim for dim in range(table.dim()) if table.shape[dim] > 1), key=table.stride)
-    if innermost in [dim % table.dim() for dim in summed]:
+    summed_dims = [dim % table.dim() for dim in args[1]]
+    long_dims = [dim for dim in range(table.dim()) if table.shape[dim] > 1]
+    if min(long_dims, key=table.stride) in summed_dims:
         return []
-    return [_column_sums_bytes(table.numel() // result.numel(), result.numel(), target)]
+    columns = result.numel()
+    return [_column_sums_bytes(table.numel() // columns, columns, target)]
 
 
 def _column_sums_bytes(rows: int, columns: int, target: DeviceProfile) -> int:
@@ -133,7 +153,8 @@ def _column_sums_bytes(rows: int, columns: int, target: DeviceProfile) -> int:
     """
     columns_per_thread = next(count for count in (4, 2, 1) if columns % count == 0)
     most_threads = 512 // columns_per_thread
-    across, down = (min(2 ** (count.bit_length() - 1), most_threads) for count in (columns // columns_per_thread, rows))
+    across = min(_power_of_two_within(columns // columns_per_thread), most_threads)
+    down = min(_power_of_two_within(rows), most_threads)
     block_height = min(down, most_threads // min(across, WARP))
     block_width = min(across, most_threads // block_height)
     rows_per_thread = ceil(rows / block_height)
@@ -142,8 +163,16 @@ def _column_sums_bytes(rows: int, columns: int, target: DeviceProfile) -> int:
     blocks_on_card = processors_of(target) * (threads // (block_width * block_height))
     if rows_per_thread < 256 or blocks_across > blocks_on_card:
         return 0
-    splits = max(min(ceil(blocks_on_card / blocks_across), ceil(rows_per_thread / 16)), ceil(rows_per_thread / 256))
-    return FP32_BYTES * columns * splits * block_width * columns_per_thread if splits > 1 else 0
+    # Enough splits to fill the card, as long as a thread is left with 16 to 256 rows.
+    splits = min(ceil(blocks_on_card / blocks_across), ceil(rows_per_thread / 16))
+    splits = max(splits, ceil(rows_per_thread / 256))
+    if splits == 1:
+        return 0
+    return FP32_BYTES * columns * splits * block_width * columns_per_thread
+
+
+def _power_of_two_within(count: int) -> int:
+    return 2 ** (count.bit_length() - 1)
 
 
 def _convolution_backward(args: Arguments, result: Any, target: DeviceProfile) -> list[int]:
@@ -174,6 +203,11 @@ def _softmax_backward(args: Arguments, *_: Any) -> list[int]:
     return [_bytes(args[0]), *_copies(args[:1])]
 
 
+def _grid_attention_backward(args: Arguments, *_: Any) -> list[int]:
+    """A number for each query, like the log-sum that it is given."""
+    return [_bytes(args[4])]
+
+
 def _nms(args: Arguments, *_: Any) -> list[int]:
     boxes = len(args[0])
     return [_bytes(args[0]), boxes * round_up(boxes, 64) // 8]  # sorted boxes, and a bit for each pair
@@ -190,7 +224,7 @@ _RULES: dict[str, Callable[[Arguments, Any, DeviceProfile], list[int]]] = {
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_softmax_backward_data": _softmax_backward,
     "convolution_backward": _convolution_backward,
-    "grid_attention_backward": lambda args, *_: [_bytes(args[4])],  # a number for each query, like the one it is given
+    "grid_attention_backward": _grid_attention_backward,
     "native_layer_norm_backward": _layer_norm_backward,
     "nms": _nms,
     "roi_align": _first_made_contiguous,
