@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memdet.config.lazy import run_registration
 from memdet.config.selection import PathOrName
 from memdet.data.datasets.catalog import Sources
 from memdet.data.images.reading import Pixels, read_image, read_pixels
@@ -47,12 +48,15 @@ def export(
     int8: bool = False,
     data: Sources | None = None,
     overwrite: bool = False,
+    register: PathOrName | None = None,
 ) -> Exported:
     """Do what `memdet export` does, and check the result on `image`.
 
     `output` defaults to model.onnx, or to a folder named after the format. `data` is for `int8`, if the run's own
     dataset has moved.
     """
+    if register is not None:
+        run_registration(register)
     detector = _open(run, weights)
     exporter = _exporter_of(detector)
     options = to_onnx.Options(fixed_shape, dynamic_batch, fp16, int8)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from memdet.cli.run_options import add_prediction_options, add_run, is_override
+from memdet.cli.selection import know_registered_names
 from memdet.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (paths := expanded([Path(word) for word in arguments.images if word not in overrides])):
         raise InputError("No image or folder is given.")
     files = input_files(paths, drawn, arguments.labels)
+    know_registered_names(arguments)
     options = {"weights": arguments.weights, "device": arguments.device, "overrides": overrides}
     detector = Detector.load(arguments.run, **options, tile_size=arguments.tile_size)
     classes = arguments.classes and detector.class_ids(_classes(arguments.classes, detector.classes))

@@ -16,6 +16,7 @@ def add_run(parser: argparse.ArgumentParser, *, device: bool = True) -> None:
         "run", metavar="RUN", help=f"a run folder, a weights file in one, {onnx}or a preset for COCO weights"
     )
     parser.add_argument("--weights", metavar="W", help="best (the default) or final; for a preset, a local copy")
+    add_registration(parser)
     if device:
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
 
@@ -39,7 +40,6 @@ def add_labelled_data(parser: argparse.ArgumentParser) -> None:
         help="a dataset's path or name. Repeat it to join several (default: the data that the run was trained on)",
     )
     add_val_data(parser)
-    add_registration(parser)
     parser.add_argument(
         "overrides",
         metavar="KEY=VALUE",

@@ -26,6 +26,7 @@ from memdet.data.loading.workers import (
 from memdet.distributed.comm import Communicator, LostContactError
 from memdet.distributed.rendezvous import Rendezvous, joined, rendezvous_at
 from memdet.errors import ConfigError, DataError, MemdetError
+from memdet.models.registry import BACKBONES, MODELS
 
 Result = TypeVar("Result")
 EXIT_WAIT_SECONDS = 5
@@ -103,7 +104,7 @@ def _take_part(work: Callable[[Communicator], Result], comm: Communicator, rende
 def _other_ranks(work: Callable[[Communicator], object], machines: Machines, rendezvous: Rendezvous) -> Iterator[None]:
     """Start this machine's other ranks, and wait until each has its imports. None outlives this block."""
     try:
-        parcel = pickle.dumps(work), _packed_datasets(), torch.get_default_dtype()
+        parcel = pickle.dumps(work), _packed_datasets(), _packed_classes(), torch.get_default_dtype()
     except UNPICKLABLE as error:
         raise ConfigError(
             f"The overrides cannot be sent to the other ranks: {error}. Define them in an importable module."
@@ -165,6 +166,7 @@ def _serve(
     readiness: Any,
     work: bytes,
     datasets: dict[str, bytes | None],
+    classes: list[dict[str, bytes]],
     dtype: torch.dtype,
 ) -> None:
     """The main function of a rank that `_other_ranks` has started."""
@@ -172,6 +174,7 @@ def _serve(
     threading.Thread(target=exit_with_parent, daemon=True).start()
     torch.set_default_dtype(dtype)
     _unpack_datasets(datasets)
+    _unpack_classes(classes)
     function = pickle.loads(work)
     readiness.send(True)
     try:
@@ -202,6 +205,25 @@ def _unpack_datasets(packed: Mapping[str, bytes | None]) -> None:
         with suppress(AttributeError, ImportError):  # such as a function of a notebook
             if pickled:
                 registrations()[name] = pickle.loads(pickled)
+
+
+def _packed_classes() -> list[dict[str, bytes]]:
+    """Pickle the registered models and backbones. A rank runs a --register file itself, and so needs none from there."""
+    packed = []
+    for registry in (MODELS, BACKBONES):
+        entries = {}
+        for name, entry in registry.entries.items():
+            with suppress(*UNPICKLABLE):
+                entries[name] = pickle.dumps(entry)
+        packed.append(entries)
+    return packed
+
+
+def _unpack_classes(packed: list[dict[str, bytes]]) -> None:
+    for registry, entries in zip((MODELS, BACKBONES), packed, strict=True):
+        for name, pickled in entries.items():
+            with suppress(AttributeError, ImportError):  # such as a class of a notebook
+                registry.entries[name] = pickle.loads(pickled)
 
 
 def _refuse_dataset(name: str) -> NoReturn:

@@ -36,6 +36,7 @@ class Recovery:
         self.memory = memory
         self.meter = meter
         self.is_exact = is_exact
+        self.keeps_micro_batch = False  # set once the micro-batch has become part of the run's recipe
         self._evaluate_without_gradients = False
 
     def accumulate(
@@ -50,11 +51,16 @@ class Recovery:
         def work() -> dict[str, Tensor]:
             return self.train_step.accumulate(samples, normalisers, self.memory, worst_case)
 
+        statistics = self.train_step.model.running_statistics()
+        statistics_before = [tensor.clone() for tensor in statistics]
+
         became_leaner = False
         while True:
             losses, failure = self._attempt(work, compiles=True)
             if losses is not None:
                 break
+            for tensor, before in zip(statistics, statistics_before, strict=True):
+                tensor.copy_(before)  # or BatchNorm would count the passes that did finish twice
             if self._drop_graphs() or self._evict_ema():  # these cost least, and have messages of their own
                 continue
             leaner = self._leaner(len(samples))
@@ -72,6 +78,13 @@ class Recovery:
             advice = "Free some memory"
         else:
             advice = "Set train.optimizer_state=host"
+        size = self.memory.micro_batch_size
+        if self.keeps_micro_batch and size > 1:
+            return DoesNotFitError(
+                f"Out of memory on {images}, with {size} images at a time and everything recomputed. {failure}\n"
+                "What this model learns depends on that number, so memdet does not lower it by itself. "
+                f"{advice}, or resume with --micro-batch {size // 2}."
+            )
         return DoesNotFitError(
             f"Out of memory on {images}, even one image at a time with everything recomputed. {failure}\n"
             f"{advice}, {self.train_step.model.training_levers}."
@@ -86,7 +99,7 @@ class Recovery:
         if self.memory.offload_gradients:
             how += ", and with the gradients in RAM"
         message = f"Memory ran out, so the step was redone {how}. Training goes on in this way."
-        if self.is_exact:
+        if self.is_exact or self.keeps_micro_batch:
             message += " What the model learns is unchanged."
         logger.warning(message)
 
@@ -138,12 +151,14 @@ class Recovery:
     def _leaner(self, images: int) -> MemorySettings | None:
         """Return the next settings to try for a step of so many images, or None if nothing is left to give up."""
         micro_batch_size = min(self.memory.micro_batch_size, images)
-        if micro_batch_size > 1:
+        if micro_batch_size > 1 and not self.keeps_micro_batch:
             return replace(self.memory, micro_batch_size=micro_batch_size // 2)
 
         parts = len(self.train_step.model.recomputable())
         if self.memory.recomputed < parts:
             halfway_to_all = (self.memory.recomputed + parts + 1) // 2
+            if self.keeps_micro_batch:
+                return replace(self.memory, recomputed=halfway_to_all)
             return replace(self.memory, micro_batch_size=1, recomputed=halfway_to_all)
 
         if self.memory.optimizer_state == "host" and not self.memory.offload_gradients:

@@ -115,7 +115,7 @@ class TrainStep:
         """
         with working_weights(slots, DTYPES[self.target.precision]):
             with execution.autocast(self.model.device):
-                losses = self.model.losses(samples, normalisers, execution)
+                losses = self.model.pass_losses(samples, normalisers, execution)
             total_loss = torch.stack(list(losses.values())).sum()
             self.scaler.scale(total_loss).backward()
         if on_host := host_gradients(self.optimizer):

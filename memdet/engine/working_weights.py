@@ -41,7 +41,7 @@ def slots_of(root: nn.Module, half_modules: Iterable[nn.Module]) -> list[Slot]:
 def batched_slots(model: Trainable) -> list[Slot]:
     """Return the slots of all the model's weights, or none if it is better off without stand-ins."""
     half_modules = model.half_modules()
-    if not half_modules:  # a model that names none has not been tried with stand-ins
+    if not half_modules or model.has_outside_code:  # such a model has not been tried with stand-ins
         return []
     if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS:
         return []
