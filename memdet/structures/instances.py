@@ -116,6 +116,16 @@ class Instances:
         """Return the objects as NumPy arrays."""
         return self.map_arrays(to_numpy)
 
+    def in_float32(self) -> Instances:
+        """Return NumPy arrays in which all fractional numbers are float32."""
+
+        def convert(array: Array) -> Array:
+            if np.issubdtype(array.dtype, np.floating):
+                return array.astype(np.float32, copy=False)
+            return array
+
+        return self.numpy().map_arrays(convert)
+
     def above(self, threshold: float) -> Instances:
         """Return the detections that score at least `threshold`."""
         # In float32 the threshold itself would be rounded, and let a slightly lower score pass.

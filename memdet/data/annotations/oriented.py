@@ -80,13 +80,16 @@ def corners_of(record: Mapping[str, Any]) -> NDArray[np.float64]:
     """
     annotations = record.get("annotations", ())
     corners = box_corners(np.array([entry["bbox"] for entry in annotations], np.float64).reshape(-1, 4))
+    outlines = {}
     for index, entry in enumerate(annotations):
         if entry.get("corners") is not None:
             corners[index] = entry["corners"]
         elif entry.get("segmentation"):
             points = _outline_points(entry["segmentation"], record["height"], record["width"])
-            if len(points):
-                corners[index] = rectangles_around(shapely.multipoints(points[None]))[0]
+            if len(points) > 1:
+                outlines[index] = shapely.linestrings(points)
+    if outlines:
+        corners[list(outlines)] = rectangles_around(np.array(list(outlines.values())))
     return corners.astype(np.float64)
 
 

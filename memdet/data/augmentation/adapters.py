@@ -1,4 +1,4 @@
-"""A user's transform, of torchvision, of Albumentations or their own, as a function of an image and its target."""
+"""A user's transform, of torchvision, of Albumentations or their own, as one kind of function."""
 
 import copy
 import inspect
@@ -11,26 +11,32 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-Target = dict[str, Any]  # boxes, labels, ids and mask, as docs/augmentation.md describes them
+from memdet.data.augmentation.keypoints import aligned_with_boxes, are_uncut, corners_for_boxes
+
+Target = dict[str, Any]  # boxes, labels, ids, mask and perhaps corners, as docs/augmentation.md describes them
 Adapted = Callable[[Any, Target, Generator], tuple[Any, Target]]
 
 SIGNATURE = "def transform(image, target): ...; return image, target"
 LIBRARIES = ("torch", "torchvision", "albumentations", "numpy", "cv2", "PIL", "builtins")
 SEARCH_DEPTH = 6  # how many references away a pipeline is looked for
+PIXEL_CENTRE = 0.5  # Albumentations measures keypoints from the centre of the first pixel
 
 
 class UnsuitableError(Exception):
-    """Its text goes on from the transform's name."""
+    """A transform cannot be used. The text is the rest of a sentence that begins with the transform's name."""
 
 
 def adapt(transform: Any) -> Adapted:
+    """Return the transform as a function of an image, its target and a generator."""
     if any(map(_is_torchvision_v1, _members(transform))):
         raise UnsuitableError(
             "is, or holds, one of torchvision's v1 transforms, which would leave the boxes behind. "
             "Import it from torchvision.transforms.v2"
         )
     if is_albumentations(transform):
-        return partial(_albumentations, _with_boxes(transform))
+        return partial(
+            _albumentations, _composed(transform, with_keypoints=False), _composed(transform, with_keypoints=True)
+        )
     if _comes_from(transform, "torchvision.transforms.v2"):
         return partial(_torchvision, transform)
     if isinstance(transform, type):
@@ -42,11 +48,12 @@ def adapt(transform: Any) -> Adapted:
         )
     try:
         signature = inspect.signature(getattr(transform, "forward", transform))
-        keywords = {"rng": None} if "rng" in signature.parameters else {}
+        takes_rng = "rng" in signature.parameters
+        keywords = {"rng": None} if takes_rng else {}
         signature.bind(None, None, **keywords)
     except (TypeError, ValueError):
         raise UnsuitableError(f"does not take an image and a target. Write it as `{SIGNATURE}`") from None
-    return partial(_function, transform, bool(keywords))
+    return partial(_function, transform, takes_rng)
 
 
 def is_albumentations(thing: Any) -> bool:
@@ -63,8 +70,11 @@ def pipelines_in(thing: Any, depth: int = SEARCH_DEPTH) -> Iterator[Any]:
 
 
 def _referents(thing: Any) -> list[Any]:
-    if isinstance(thing, list | tuple | dict):
-        return list(thing.values() if isinstance(thing, dict) else thing)
+    """Return what an object or a function refers to, where a user's code might keep a pipeline."""
+    if isinstance(thing, dict):
+        return list(thing.values())
+    if isinstance(thing, list | tuple):
+        return list(thing)
     if isinstance(thing, partial):
         return [thing.func, *thing.args, *thing.keywords.values()]
     if inspect.ismethod(thing):
@@ -78,6 +88,7 @@ def _referents(thing: Any) -> list[Any]:
 
 
 def _comes_from(thing: Any, package: str) -> bool:
+    """Whether the object's class, or a base of it, is from this package. Nothing is imported to find out."""
     return any(kind.__module__.startswith(package) for kind in type(thing).__mro__)
 
 
@@ -94,8 +105,10 @@ def _is_torchvision_v1(transform: Any) -> bool:
 
 
 def _function(transform: Any, takes_rng: bool, image: Any, target: Target, rng: Generator) -> tuple[Any, Target]:
-    returned = transform(image, target, **({"rng": rng} if takes_rng else {}))
-    if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)):
+    keywords = {"rng": rng} if takes_rng else {}
+    returned = transform(image, target, **keywords)
+    is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+    if not is_pair or not isinstance(returned[1], Mapping):
         raise UnsuitableError(f"returned a {type(returned).__name__}, and not `image, target`")
     return returned[0], dict(returned[1])
 
@@ -105,48 +118,78 @@ def _torchvision(transform: Any, image: Any, target: Target, rng: Generator) -> 
     from torchvision import tv_tensors
     from torchvision.transforms.v2.functional import convert_bounding_box_format
 
-    # SanitizeBoundingBoxes filters nothing but `labels` with the boxes, so these are the objects' numbers.
-    boxes = tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=image.shape[:2])
-    given = {"boxes": boxes, "labels": torch.tensor(target["ids"])}
-    if has_masks := target["mask"].any():
+    size = image.shape[:2]
+    given = {
+        "boxes": tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size),
+        # SanitizeBoundingBoxes filters nothing but `labels` with the boxes, so these are the objects' numbers.
+        "labels": torch.tensor(target["ids"]),
+    }
+    has_masks = target["mask"].any()
+    if has_masks:
         given["masks"] = tv_tensors.Mask(target["mask"][None])
+    if "corners" in target:  # not as its rotated boxes, which some transforms refuse and others drop at an edge
+        given["corners"] = tv_tensors.KeyPoints(target["corners"].copy(), canvas_size=size)
     image, moved = transform(tv_tensors.Image(np.ascontiguousarray(image.transpose(2, 0, 1))), given)
-    boxes, ids = moved["boxes"], np.asarray(moved["labels"])
+
+    boxes = moved["boxes"]
     if isinstance(boxes, tv_tensors.BoundingBoxes):
         boxes = convert_bounding_box_format(boxes, new_format=tv_tensors.BoundingBoxFormat.XYXY)
-    mask = np.asarray(moved["masks"])[0] if has_masks and len(ids) else None
-    return image, {"boxes": boxes, "labels": target["labels"][ids], "ids": ids, "mask": mask}
+    ids = np.asarray(moved["labels"])
+    result = {"boxes": boxes, "labels": target["labels"][ids], "ids": ids, "mask": None}
+    if has_masks and len(ids):
+        result["mask"] = np.asarray(moved["masks"])[0]
+    if "corners" in target:
+        was_whole = are_uncut(target["boxes"], target["corners"])[ids]
+        corners = np.asarray(moved["corners"])[ids]
+        result["corners"] = aligned_with_boxes(corners, np.asarray(boxes), was_whole, moved["corners"].canvas_size)
+    return image, result
 
 
-def _with_boxes(transform: Any) -> Any:
-    """Return a copy that takes corners in pixels, whatever format it was made for, and keeps its limits on boxes."""
+def _composed(transform: Any, with_keypoints: bool) -> Any:
+    """Wrap a pipeline so that it takes x0, y0, x1, y1 in pixels, whatever it was made for. Its limits on boxes stay."""
     import albumentations
 
     transform = copy.deepcopy(transform)
-    theirs = getattr(transform, "processors", {}).get("bboxes")
-    limits = copy.copy(theirs.params) if theirs else albumentations.BboxParams("pascal_voc")
+    own_processor = getattr(transform, "processors", {}).get("bboxes")
+    if own_processor:
+        limits = copy.copy(own_processor.params)
+    else:
+        limits = albumentations.BboxParams("pascal_voc")
     limits.label_fields = None
     options: dict[str, Any] = {"mask_interpolation": 0}  # cv2.INTER_NEAREST
     if hasattr(limits, "coord_format"):  # AlbumentationsX, which is imported under the same name
-        limits.coord_format, limits.bbox_type, limits.clip_bboxes_on_input = "pascal_voc", "hbb", True
+        limits.coord_format = "pascal_voc"
+        limits.bbox_type = "hbb"
+        limits.clip_bboxes_on_input = True
         options["telemetry"] = False  # it would report this pipeline to its makers
     else:
-        limits.format, limits.clip = "pascal_voc", True
+        limits.format = "pascal_voc"
+        limits.clip = True
+    if with_keypoints:
+        options["keypoint_params"] = albumentations.KeypointParams("xy", remove_invisible=False)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Got processor for bboxes")  # it changes only colours
+        warnings.filterwarnings("ignore", "Got processor for")  # a pipeline that changes only colours needs none
         return albumentations.Compose([transform], bbox_params=limits, **options)
 
 
-def _albumentations(pipeline: Any, image: Any, target: Target, rng: Generator) -> tuple[Any, Target]:
+def _albumentations(for_boxes: Any, for_corners: Any, image: Any, target: Target, rng: Generator) -> tuple[Any, Target]:
+    # Albumentations carries further columns along, so each row holds its own number.
     given = {"bboxes": np.column_stack([target["boxes"], target["ids"]]).astype(np.float32)}
     if target["mask"].any():
         given["mask"] = target["mask"].astype(np.float32)  # some of OpenCV's functions take no int32
-    moved = pipeline(image=image, **given)
+    if "corners" in target:
+        points = target["corners"].reshape(-1, 2) - PIXEL_CENTRE
+        given["keypoints"] = np.column_stack([points, np.arange(len(points))]).astype(np.float32)
+        moved = for_corners(image=image, **given)
+    else:
+        moved = for_boxes(image=image, **given)
+
     rows = np.reshape(moved["bboxes"], (-1, 5))
-    ids = rows[:, 4].astype(np.int64)
-    return moved["image"], {
-        "boxes": rows[:, :4],
-        "labels": target["labels"][ids],
-        "ids": ids,
-        "mask": moved.get("mask"),
-    }
+    boxes, ids = rows[:, :4], rows[:, 4].astype(np.int64)
+    result = {"boxes": boxes, "labels": target["labels"][ids], "ids": ids, "mask": moved.get("mask")}
+    if "corners" in target:
+        keypoints = np.reshape(moved["keypoints"], (-1, 3))
+        corners = corners_for_boxes(keypoints[:, :2] + PIXEL_CENTRE, keypoints[:, 2].astype(np.int64), boxes, ids)
+        was_whole = are_uncut(target["boxes"], target["corners"])[ids]
+        result["corners"] = aligned_with_boxes(corners, boxes, was_whole, moved["image"].shape[:2])
+    return moved["image"], result

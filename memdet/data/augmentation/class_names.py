@@ -9,7 +9,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 from memdet.data.augmentation.class_words import (
     HORIZONTAL_LETTERS,
@@ -36,6 +36,7 @@ class _Axis:
 
 
 def _opposites(pairs: str) -> dict[str, set[str]]:
+    """Read a list such as "left/right port/starboard" into each word's opposites."""
     opposites = defaultdict(set)
     for pair in pairs.split():
         one, other = (_plain(word) for word in pair.split("/"))
@@ -67,18 +68,21 @@ def unsafe_class(classes: Sequence[str], vertical: bool = False) -> str | None:
     """Return a class that a flip might turn into something else, or None if there is none."""
     if len(classes) == 1:
         # With no other class to be taken for, only a name with a side is at risk.
-        return classes[0] if _may_have_a_side(classes[0], vertical) else None
+        if _may_have_a_side(classes[0], vertical):
+            return classes[0]
+        return None
     sided = vertical_pairs(classes) if vertical else horizontal_pairs(classes)
-    unknown = (name for name in classes if not _is_sideless(name))
-    return next(iter(sided), None) or next(unknown, None)
+    unknown = [name for name in classes if not _is_sideless(name)]
+    return next(iter([*sided, *unknown]), None)
 
 
 def horizontal_pairs(classes: Sequence[str]) -> Pairs:
+    """Return the classes that a horizontal flip changes, as far as their names tell."""
     return _pairs(classes, HORIZONTAL)
 
 
 def vertical_pairs(classes: Sequence[str], horizontal: Pairs | None = None) -> Pairs:
-    """`horizontal` gives pairs that the names do not show."""
+    """Return the classes that a vertical flip changes. `horizontal` gives pairs that the names do not show."""
     pairs = _pairs(classes, VERTICAL)
     # Upside down, a left hand is a right hand, but a left arrow stays a left arrow. No name tells which it is.
     unsure = {*_named_in(horizontal_pairs(classes)), *_named_in(horizontal or {})}
@@ -86,8 +90,8 @@ def vertical_pairs(classes: Sequence[str], horizontal: Pairs | None = None) -> P
     unsure |= {name for name in classes if UNSURE_VERTICAL.keys() & set(_words(name))}
 
     sure: Pairs = {one: other for one, other in pairs.items() if other and _flips_surely(one)}
-    held = (unsure | _named_in(pairs)) - _named_in(sure)
-    return sure | {name: None for name in classes if name in held}
+    never_flipped = (unsure | _named_in(pairs)) - _named_in(sure)
+    return sure | {name: None for name in classes if name in never_flipped}
 
 
 def _flips_surely(name: str) -> bool:
@@ -96,12 +100,13 @@ def _flips_surely(name: str) -> bool:
 
 
 def _pairs(classes: Sequence[str], axis: _Axis) -> Pairs:
+    """Pair each name that has a side with the one name that has the opposite side, and otherwise the same words."""
     words_of = {name: _words(name) for name in classes}
     names_of = defaultdict(list)
     for name, words in words_of.items():
         names_of[words].append(name)
-    single_letters = {word for words in names_of for word in words if _is_letter(word)}
-    is_alphabet = bool(single_letters - SIDE_LETTERS)
+    single_letters = set(filter(_is_letter, chain.from_iterable(names_of)))
+    is_alphabet = bool(single_letters - SIDE_LETTERS)  # beside `a` and `c`, `b` and `d` are only letters
     opposites = axis.words | axis.letters
 
     pairs: Pairs = {}
@@ -109,8 +114,9 @@ def _pairs(classes: Sequence[str], axis: _Axis) -> Pairs:
     for name, words in words_of.items():
         if name in paired or not opposites.keys() & set(words):
             continue
-        partners = [other for image in _mirror_images(words, opposites) for other in names_of.get(image, ())]
-        partners = [other for other in partners if other != name]
+        partners = []
+        for mirrored in _mirror_images(words, opposites):
+            partners += [other for other in names_of.get(mirrored, ()) if other != name]
         is_by_letter = not axis.words.keys() & set(words)
         is_certain = len(partners) == len(names_of[words]) == 1 and partners[0] not in paired
         if is_by_letter and is_certain:
@@ -153,11 +159,17 @@ def _may_have_a_side(name: str, vertical: bool) -> bool:
 
 
 def _is_sideless(name: str) -> bool:
+    """Whether each of the name's words, or its singular, is known to have no side."""
     words = _words(name)
-    return bool(words) and all({word, word.removesuffix("s"), word.removesuffix("es")} & SIDELESS for word in words)
+    for word in words:
+        forms = {word, word.removesuffix("s"), word.removesuffix("es")}
+        if SIDELESS.isdisjoint(forms):
+            return False
+    return bool(words)
 
 
 def _words(name: str) -> tuple[str, ...]:
+    """Split a name into words in lower case: `LeftHand`, `left_hand` and `lefthand` all give left and hand."""
     text = _plain(_CAMEL_CASE_GAP.sub(" ", unicodedata.normalize("NFKC", name)))
     text = _COUNTER_CLOCKWISE.sub("counterclockwise", text)
     text = re.sub(rf"(?<!\w)({_JOINED_SIDES})", r"\1 ", text.replace("_", " "))
@@ -170,4 +182,5 @@ def _is_letter(word: str) -> bool:
 
 
 def _named_in(pairs: Pairs) -> set[str]:
-    return {name for pair in pairs.items() for name in pair if name is not None}
+    partners = {name for name in pairs.values() if name is not None}
+    return {*pairs, *partners}

@@ -13,6 +13,8 @@ MirrorImages = dict[int, int | None]
 
 @dataclass(frozen=True)
 class Mirrors:
+    """What each flip does to the classes."""
+
     horizontal: MirrorImages = field(hash=False)
     vertical: MirrorImages = field(hash=False)
 
@@ -20,10 +22,16 @@ class Mirrors:
         """Return the record with the classes that its flipped objects have, or the view without that flip."""
         if view.flip_x:
             flipped = _with_mirrored_classes(record, self.horizontal)
-            record, view = flipped or record, replace(view, flip_x=flipped is not None)
+            if flipped is None:
+                view = replace(view, flip_x=False)
+            else:
+                record = flipped
         if view.flip_y:
             flipped = _with_mirrored_classes(record, self.vertical)
-            record, view = flipped or record, replace(view, flip_y=flipped is not None)
+            if flipped is None:
+                view = replace(view, flip_y=False)
+            else:
+                record = flipped
         return record, view
 
 
@@ -42,13 +50,17 @@ def mirror_images(pairs: Any, classes: Sequence[str], key: str) -> MirrorImages:
         return indices[str(name)]
 
     images: MirrorImages = {}
+
+    def add(index: int, image: int | None) -> None:
+        if images.setdefault(index, image) != image:
+            raise ConfigError(f"{key} gives '{classes[index]}' two different mirror images. Name each class only once.")
+
     for name, partner in pairs.items():
-        one = index_of(name)
-        other = None if partner is None else index_of(partner)
-        both_ways = [(one, other)] if other is None else [(one, other), (other, one)]
-        for index, image in both_ways:
-            if images.setdefault(index, image) != image:
-                raise ConfigError(f"{key} gives '{classes[index]}' two different mirror images.")
+        if partner is None:
+            add(index_of(name), None)
+        else:
+            add(index_of(name), index_of(partner))
+            add(index_of(partner), index_of(name))
     return images
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from memdet.data.augmentation.views import MIN_BOX_PIXELS
+from memdet.data.augmentation.views import MIN_BOX_PIXELS, area_shares, visible_part
 from memdet.structures import Affine, CropMasks, Instances, Sample, Size
 from memdet.structures.crops import warp
 
@@ -25,11 +25,12 @@ class Piece(NamedTuple):
 
 def turned(sample: Sample) -> Sample:
     """Turn a sample a quarter, anticlockwise."""
+    height, width = sample.size
     affine = Affine.quarter_turn(sample.size)
     return replace(
         sample,
         image=np.rot90(sample.image, axes=(1, 2)).copy(),
-        instances=sample.instances.transform(affine),
+        instances=sample.instances.transform(affine, (width, height)),
         ignored=_moved_regions(sample.ignored, affine),
     )
 
@@ -37,27 +38,28 @@ def turned(sample: Sample) -> Sample:
 def rotated(sample: Sample, degrees: float, min_visible: float = 0.0) -> Sample:
     """Rotate a sample anticlockwise about its centre, within its own frame.
 
-    An upright box is fitted to its rotated mask, or, where it has none, encloses its own rotated corners. Objects of
-    which less than the share `min_visible` stays in the frame are dropped.
+    An oriented box turns. An upright box is fitted to its rotated mask, or, where it has none, encloses its own rotated
+    corners. Objects of which less than the share `min_visible` stays in the frame are dropped.
     """
     height, width = sample.size
     affine = Affine.rotation(sample.size, degrees)
     exact = replace(sample.instances, boxes=sample.instances.boxes.astype(np.float64))
     whole = exact.transform(affine)
-    shown = whole.clip(sample.size)
-    if isinstance(whole.masks, CropMasks) and isinstance(shown.masks, CropMasks):
+    shown, visible_shares = visible_part(whole, sample.size)
+    if whole.corners is None and isinstance(whole.masks, CropMasks) and isinstance(shown.masks, CropMasks):
         for index, (whole_mask, shown_mask) in enumerate(zip(whole.masks, shown.masks, strict=True)):
             if whole_mask is not None:
                 whole.boxes[index] = whole_mask.box
                 shown.boxes[index] = shown_mask.box if shown_mask else 0
-    keep = shown.has_area(MIN_BOX_PIXELS) & (_areas(shown.boxes) >= min_visible * _areas(whole.boxes))
+        visible_shares = area_shares(shown.boxes, whole.boxes)
+    keep = shown.has_area(MIN_BOX_PIXELS) & (visible_shares > 0) & (visible_shares >= min_visible)
 
     pixels = warp(Image.fromarray(sample.image.transpose(1, 2, 0)), affine, (0, 0, width, height), FILL)
     ignored = _moved_regions(sample.ignored, affine)
     if ignored is not None:
         ignored = visible_regions(ignored, sample.size)
-    instances = replace(shown, boxes=shown.boxes.astype(np.float32))
-    return keeping(replace(sample, image=pixels.transpose(2, 0, 1).copy(), instances=instances, ignored=ignored), keep)
+    image = pixels.transpose(2, 0, 1).copy()
+    return keeping(replace(sample, image=image, instances=shown.in_float32(), ignored=ignored), keep)
 
 
 def resized(sample: Sample, size: Size) -> Sample:
@@ -65,10 +67,11 @@ def resized(sample: Sample, size: Size) -> Sample:
         return sample
     affine = Affine.resizing(sample.size, size)
     image = Image.fromarray(sample.image.transpose(1, 2, 0)).resize(size[::-1], Image.Resampling.BILINEAR)
+    instances, _ = visible_part(sample.instances.transform(affine, size), size)
     moved = replace(
         sample,
         image=np.asarray(image).transpose(2, 0, 1).copy(),
-        instances=sample.instances.transform(affine, size),
+        instances=instances,
         ignored=_moved_regions(sample.ignored, affine),
     )
     return keeping(moved, moved.instances.has_area(MIN_BOX_PIXELS))
@@ -83,7 +86,7 @@ def joined(pieces: Sequence[Piece], size: Size) -> Sample:
         height, width = sample.size
         image[:, top : top + height, left : left + width] = sample.image
         shift = Affine(shift=(left, top))
-        instances.append(sample.instances.transform(shift))
+        instances.append(sample.instances.transform(shift, size))
         if sample.ignored is not None:
             # Cut to the piece, or a region would also cover a part of its neighbour.
             regions.append(_moved_regions(visible_regions(sample.ignored, sample.size), shift))
@@ -115,7 +118,3 @@ def _moved_regions(regions: NDArray[np.float32] | None, affine: Affine) -> Any:
     if regions is None:
         return None
     return affine.move_boxes(regions).astype(np.float32)
-
-
-def _areas(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
-    return (boxes[:, 2:] - boxes[:, :2]).prod(1)

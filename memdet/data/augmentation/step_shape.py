@@ -11,11 +11,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.structures import Sample
+from memdet.structures import Sample, Size
 
-Size = tuple[int, int]  # height and width
-
-TYPICAL_SIZES = 64
+TYPICAL_SIZES = 64  # how many sizes stand for a dataset
 # An image that would fill less of the step's shape keeps its own, and takes another pass: a portrait among panoramas.
 LEAST_FILL_IF_SHRUNK = 1 / 2
 LEAST_FILL_IF_PADDED = 1 / 4  # padding costs only time, where shrinking also costs detail
@@ -45,7 +43,7 @@ def enclosing_size(sizes: Iterable[Sequence[int]]) -> Size:
 
 def on_canvas(sample: Sample, canvas: Size) -> Sample:
     """Tell the model to pad this image to the canvas, unless it would be mostly padding."""
-    _, height, width = sample.image.shape
+    height, width = sample.size
     if height * width < LEAST_FILL_IF_PADDED * canvas[0] * canvas[1]:
         return sample
     return replace(sample, canvas=canvas)

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageEnhance
 
 from memdet.data.annotations.masks import polygons_to_crop, segmentation_to_crop
+from memdet.data.annotations.oriented import corners_of, cut_at_edges, smallest_rectangles
 from memdet.data.images.reading import Pixels, open_record_image
 from memdet.structures import Affine, CropMasks, Instances, MaskCrop, Sample, Size
+from memdet.structures.affine import hull
 
 MIN_BOX_PIXELS = 1e-2  # stays above zero in float32 at any image size
 ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
@@ -48,7 +51,13 @@ class View:
 
 
 def render(
-    record: Mapping[str, Any], view: View, *, masks: bool, boxes_from_masks: bool = False, min_visible: float = 0.0
+    record: Mapping[str, Any],
+    view: View,
+    *,
+    masks: bool,
+    boxes_from_masks: bool = False,
+    min_visible: float = 0.0,
+    oriented: bool = False,
 ) -> Sample:
     """Return what a view shows of a record, in NumPy arrays.
 
@@ -59,15 +68,13 @@ def render(
     labelled = Instances(
         boxes=np.array([entry["bbox"] for entry in annotations], np.float64).reshape(-1, 4),
         classes=np.array([entry["category_id"] for entry in annotations], np.int64),
+        corners=corners_of(record) if oriented else None,
     )
     whole = labelled.transform(view.resizing).transform(view.flipping)
-    shown = whole.clip(view.size)
-    whole_sides = whole.boxes[:, 2:] - whole.boxes[:, :2]  # (N, 2)
-    shown_sides = shown.boxes[:, 2:] - shown.boxes[:, :2]
-    in_view = shown.has_area(MIN_BOX_PIXELS)
+    shown, visible_shares = visible_part(whole, view.size)
+    in_view = shown.has_area(MIN_BOX_PIXELS) & (visible_shares > 0)
     is_crowd = np.array([bool(entry.get("iscrowd")) for entry in annotations], np.bool_)
-    shows_enough = shown_sides.prod(1) >= min_visible * whole_sides.prod(1)
-    keep = in_view & ~is_crowd & shows_enough
+    keep = in_view & ~is_crowd & (visible_shares >= min_visible)
 
     crops: list[MaskCrop | None] = [None] * len(annotations)
     if masks or boxes_from_masks:
@@ -80,7 +87,7 @@ def render(
                 continue
             if crop is not None:
                 shown.boxes[index] = crop.box
-            elif (shown_sides[index] < whole_sides[index]).any():
+            elif visible_shares[index] < 1:
                 keep[index] = False  # the view has a corner of the box, and none of the object
     if masks:
         shown = replace(shown, masks=CropMasks(crops))
@@ -88,8 +95,28 @@ def render(
     ignored = None
     if "tile" in record:
         ignored = whole.boxes[in_view & ~keep].astype(np.float32)
-    instances = replace(shown, boxes=shown.boxes.astype(np.float32))[keep]
+    instances = shown[keep].in_float32()
     return Sample(_render_image(record, view), instances, file_name=record["file_name"], ignored=ignored)
+
+
+def visible_part(instances: Instances, size: Size) -> tuple[Instances, NDArray[np.float64]]:
+    """Cut objects at the edges of an image of this size. Also return the share of each box's area that shows, (N,).
+
+    Oriented boxes come back as rectangles, even where the label was none, or a stretch has skewed it.
+    """
+    if instances.corners is None:
+        shown = instances.clip(size)
+        return shown, area_shares(shown.boxes, instances.boxes)
+    rectangles, shares = cut_at_edges(smallest_rectangles(instances.corners), size)
+    rectangles = rectangles.astype(instances.corners.dtype)
+    return replace(instances, boxes=hull(rectangles), corners=rectangles).clip(size), shares
+
+
+def area_shares(parts: NDArray[np.floating], wholes: NDArray[np.floating]) -> NDArray[np.float64]:
+    """Return the area of each of (N, 4) boxes over that of the box that it is a part of. An empty box has 0."""
+    part_areas = (parts[:, 2:] - parts[:, :2]).prod(1)
+    whole_areas = (wholes[:, 2:] - wholes[:, :2]).prod(1)
+    return np.divide(part_areas, whole_areas, out=np.zeros(len(parts)), where=whole_areas > 0)
 
 
 def _render_image(record: Mapping[str, Any], view: View) -> Pixels:

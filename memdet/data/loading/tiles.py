@@ -1,49 +1,51 @@
-"""Huge images as windows of a size that a model can see: which size, and which windows for training.
+"""Showing huge images as tiles: how large the tiles are, how many an epoch takes, and how many objects one can hold.
 
-A tile is a record of its own, so it goes through any augmentation as a whole image does.
+Tiles are level 0. If a dataset has objects that are large for a tile, there are coarser levels too, whose windows are
+each four times as wide, and are shrunk to the same input size. An object's *length* is the longer side of its box.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import NDArray
-from PIL import Image
 
-from memdet.data.annotations.records import Indices, Record, Records
-from memdet.data.images.reading import open_record_image
+from memdet.data.annotations.records import Indices, Records
 
 Window = tuple[int, int, int, int]  # x0, y0, x1, y1
 
-# `auto`. The objects' sides are in the model's pixels.
-ORDINARY_SIDE, LEAST_SHRINKING = 1024, 1.5  # a smaller image, or one that shrinks by less, stays whole
-TOO_SMALL, WANTED = 16, 24  # one patch, and with room for the augmentation to shrink it
-SMALL_PERCENTILE, RARE_CLASS_SHARE = 25, 0.02
+# For `auto`. An image stays whole if its longer side is under ORDINARY_SIDE, or if it shrinks by under LEAST_SHRINKING.
+ORDINARY_SIDE = 1024
+LEAST_SHRINKING = 1.5
+# The sides of a dataset's smaller objects, in the model's pixels.
+TOO_SMALL = 16  # one patch
+WANTED = 24  # with room for the augmentation to shrink them
+SMALL_PERCENTILE = 25
+RARE_CLASS_SHARE = 0.02  # a class with less than this share of the objects has no say
 SIZE_STEP = 32
 
-# Coarser levels. An object's length is its box's longer side, here as a share of the next finer window.
-ZOOM = 4
-LARGE, TAUGHT_COARSELY, VISIBLE_COARSELY = 1 / 2, 1 / 4, 1 / 32
-MOST_COARSE_SHARE = 1 / 4  # of an image's tiles, for each level
+ZOOM = 4  # from one level to the next
+# An object's length, as a share of the next finer level's window.
+LARGE = 1 / 2  # from here on it calls for the coarser level
+TAUGHT_COARSELY = 1 / 4  # from here on it is taught there
+VISIBLE_COARSELY = 1 / 32  # from here on it can be seen there, so it is an ignored region, and not background
+MOST_COARSE_SHARE = 1 / 4  # of an image's tiles, for each coarser level
 
 MOST_EMPTY_SHARE = 0.5  # of the tiles of an image that has objects, and of an epoch's from images that have none
-LEAST_VISIBLE_SHARE = 0.2  # of a cut object's box; with less it is ignored
 
 
 @dataclass(frozen=True)
 class Tiling:
-    size: int
+    size: int  # a tile's side, in the image's own pixels
     longest_object: float = math.inf  # in pixels
     limit_empty: bool = True  # in training, whether images without objects give fewer tiles where they abound
 
     def sides(self, height: int, width: int) -> list[int]:
         """Return the windows' side at each level: the tile's, and coarser ones while an object may be large for it."""
+        longer_side = max(height, width)
         sides = [self.size]
-        while sides[-1] < max(height, width) and self.longest_object > LARGE * sides[-1]:
-            sides.append(min(ZOOM * sides[-1], max(height, width)))
+        while sides[-1] < longer_side and self.longest_object > LARGE * sides[-1]:
+            sides.append(min(ZOOM * sides[-1], longer_side))
         return sides
 
     def shares(self, height: int, width: int) -> tuple[float, float]:
@@ -52,34 +54,32 @@ class Tiling:
         return height / side, width / side
 
 
-class Tile(NamedTuple):
-    level: int
-    cell: int  # in the image's grid, row by row
-
-
 def choose_tile_size(records: Records, input_size: tuple[int, int]) -> tuple[int | None, str]:
     """Return the size that `auto` stands for with a model's largest input, or None for whole images, and the reason."""
     records = records.with_objects(records.trainable)
-    sizes, classes, (short, long) = records.sizes[records.owners], records.class_ids, sorted(input_size)
-    scales = np.minimum(short / sizes.min(1), long / sizes.max(1))
-    if not len(sizes) or np.median(sizes.max(1)) < ORDINARY_SIDE or np.median(scales) > 1 / LEAST_SHRINKING:
+    short_input, long_input = sorted(input_size)
+    image_sizes = records.sizes[records.owners]  # (objects, 2), so that an image counts as often as it has objects
+    scales = np.minimum(short_input / image_sizes.min(1), long_input / image_sizes.max(1))
+    usual_side = np.median(image_sizes.max(1)) if len(image_sizes) else 0
+    if usual_side < ORDINARY_SIDE or np.median(scales) > 1 / LEAST_SHRINKING:
         return None, "they are not much larger than the model's input"
-    sides = np.sqrt((records.boxes[:, 2:] - records.boxes[:, :2]).prod(1))
-    common = np.flatnonzero(np.bincount(classes) >= RARE_CLASS_SHARE * len(classes))
 
-    def small(values: NDArray[np.float64]) -> float:  # every class counts alike in AP
-        return min([np.percentile(values, SMALL_PERCENTILE), *(np.median(values[classes == at]) for at in common)])
-
-    own, shrunk = small(sides), small(sides * scales)
-    size = max(short, int(short * own / WANTED) // SIZE_STEP * SIZE_STEP)
-    reason = f"in a whole image the smaller objects would be {shrunk:.0f} pixels across"
-    if shrunk >= TOO_SMALL or size >= np.median(sizes.max(1)):
-        return None, f"the smaller objects are still {shrunk:.0f} pixels across at the model's input"
-    return size, f"{reason}, and in a tile they are {own * short / size:.0f}"
+    object_sides = np.sqrt((records.boxes[:, 2:] - records.boxes[:, :2]).prod(1))
+    small_in_image = _small_side(object_sides, records.class_ids)
+    small_in_input = _small_side(object_sides * scales, records.class_ids)
+    wanted_size = int(short_input * small_in_image / WANTED)
+    size = max(short_input, wanted_size // SIZE_STEP * SIZE_STEP)
+    if small_in_input >= TOO_SMALL or size >= usual_side:
+        return None, f"the smaller objects are still {small_in_input:.0f} pixels across at the model's input"
+    small_in_tile = small_in_image * short_input / size
+    return size, (
+        f"in a whole image the smaller objects would be {small_in_input:.0f} pixels across, "
+        f"and in a tile they are {small_in_tile:.0f}"
+    )
 
 
 def longest_object(records: Records) -> int:
-    return math.ceil(_lengths(records.boxes[records.trainable]).max(initial=0))
+    return math.ceil(lengths_of(records.boxes[records.trainable]).max(initial=0))
 
 
 def tile_counts(records: Records, tiling: Tiling) -> Indices:
@@ -88,19 +88,26 @@ def tile_counts(records: Records, tiling: Tiling) -> Indices:
     The finest cover its area once. A coarser level has one for each large object, within limits. Where images
     without objects would fill most of the epoch, each gives only some of its tiles.
     """
-    sizes, lengths = records.sizes, _lengths(records.boxes) * records.trainable
-    counts = [cell_counts(records, tiling)]
-    for finer in tiling.sides(*sizes.max(0).tolist())[:-1]:
-        large = np.bincount(records.owners[lengths > LARGE * finer], minlength=len(records))
-        wanted = np.minimum(large, (MOST_COARSE_SHARE * counts[0]).astype(np.int64))
-        counts.append(np.maximum(wanted, _grid(sizes, ZOOM * finer).prod(1)) * (sizes.max(1) > finer))
+    sizes = records.sizes
+    lengths = lengths_of(records.boxes) * records.trainable
+    finest = cell_counts(records, tiling)
+    counts = [finest]
+    sides = tiling.sides(*sizes.max(0).tolist())
+    for finer_side in sides[:-1]:
+        large_objects = np.bincount(records.owners[lengths > LARGE * finer_side], minlength=len(records))
+        wanted = np.minimum(large_objects, (MOST_COARSE_SHARE * finest).astype(np.int64))
+        to_cover_once = grid_of(sizes, ZOOM * finer_side).prod(1)
+        has_level = sizes.max(1) > finer_side
+        counts.append(np.maximum(wanted, to_cover_once) * has_level)
     by_level = np.stack(counts, 1)
-    return _with_fewer_empty(by_level, records) if tiling.limit_empty else by_level
+    if tiling.limit_empty:
+        return _with_fewer_empty(by_level, records)
+    return by_level
 
 
 def cell_counts(records: Records, tiling: Tiling) -> Indices:
     """Return how many of the finest tiles cover each image, (images,)."""
-    return _grid(records.sizes, tiling.size).prod(1)
+    return grid_of(records.sizes, tiling.size).prod(1)
 
 
 def densest_tile(records: Records, tiling: Tiling) -> int:
@@ -113,114 +120,59 @@ def most_ignored(records: Records, tiling: Tiling) -> int:
     return _most_in_a_tile(records, tiling, VISIBLE_COARSELY)
 
 
+def lengths_of(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    return (boxes[:, 2:] - boxes[:, :2]).max(1)
+
+
+def grid_of(sizes: Indices, side: int) -> Indices:
+    """Return the nearest whole number of windows along each side, and at least one."""
+    return np.maximum(np.floor(sizes / side + 0.5), 1).astype(np.int64)
+
+
+def _small_side(sides: NDArray[np.float64], classes: Indices) -> float:
+    """Return the side of the smaller objects. As every class counts alike in AP, the smallest class can decide it."""
+    common_classes = np.flatnonzero(np.bincount(classes) >= RARE_CLASS_SHARE * len(classes))
+    class_medians = [np.median(sides[classes == class_id]) for class_id in common_classes]
+    return min([np.percentile(sides, SMALL_PERCENTILE), *class_medians])
+
+
 def _with_fewer_empty(counts: Indices, records: Records) -> Indices:
-    """Every image keeps a tile, as it would count once without tiles."""
+    """Cut the tiles of the images without objects down to their allowed share of the epoch."""
     is_empty = records.with_objects(records.trainable).object_counts == 0
     allowed = counts[~is_empty].sum() * MOST_EMPTY_SHARE / (1 - MOST_EMPTY_SHARE)
     if counts[is_empty].sum() <= allowed:
         return counts
     fewer = (counts * allowed / counts[is_empty].sum()).astype(np.int64)
-    fewer[:, 0] = fewer[:, 0].clip(min=1)
+    fewer[:, 0] = fewer[:, 0].clip(min=1)  # every image keeps a tile, as it would count once without tiles
     return np.where(is_empty[:, None], fewer, counts)
 
 
 def _most_in_a_tile(records: Records, tiling: Tiling, least_share: float) -> int:
     """At a coarser level, an object counts from a length of `least_share` of the next finer window."""
-    counts, most = records.object_counts, 0
+    counts = records.object_counts
+    most = 0
     for index in np.argsort(-counts).tolist():
         if counts[index] <= most:
-            break
+            break  # no tile of this image, or of a later one, can hold more
         image, objects = records.rows(index)
-        boxes, sides = records.columns.boxes[objects], tiling.sides(*records.columns.sizes[image].tolist())
-        for finer, side in zip([0, *sides], sides, strict=False):
-            most = max(most, _most_in_a_window(boxes[_lengths(boxes) >= least_share * finer], side))
+        boxes = records.columns.boxes[objects]
+        finer_side = 0
+        for side in tiling.sides(*records.columns.sizes[image].tolist()):
+            counted = boxes[lengths_of(boxes) >= least_share * finer_side]
+            most = max(most, _most_in_a_window(counted, side))
+            finer_side = side
     return most
 
 
-class TiledImage:
-    """A record's image, decoded once, from which tiles are cut. None keeps more than `detail` pixels on a side."""
-
-    def __init__(self, record: Record, tiling: Tiling, detail: int) -> None:
-        self._record, self._detail = record, detail
-        self._size = np.array([record["width"], record["height"]])
-        self._sides = tiling.sides(record["height"], record["width"])
-        self._image, span = open_record_image(record, detail / min(tiling.size, self._size.max()))
-        self._factors = span / self._size
-        self._boxes = np.array([entry["bbox"] for entry in record["annotations"]], np.float64).reshape(-1, 4)
-        self._crowd = np.array([bool(entry.get("iscrowd")) for entry in record["annotations"]], np.bool_)
-
-    @property
-    def cell_count(self) -> int:
-        return int(_grid(self._size, self._sides[0]).prod())
-
-    def window(self, tile: Tile, rng: Generator, epoch_rng: Generator) -> Window:
-        """`epoch_rng` starts alike for all tiles of an image in an epoch, so that its grid shifts as one."""
-        side, boxes = self._sides[tile.level], self._boxes[~self._crowd]
-        extent = np.minimum(side, self._size)
-        if tile.level:
-            large = boxes[_lengths(boxes) > LARGE * self._sides[tile.level - 1]]
-            corner = _around(rng.choice(large), extent, rng) if len(large) else rng.random(2) * self._size - extent / 2
-        else:
-            grid = _grid(self._size, side)
-            cell = np.array(divmod(tile.cell, grid[0])[::-1])
-            corner = (cell + epoch_rng.random(2)) * self._size / grid - extent / 2
-            corner = corner.clip(0, self._size - extent)
-            if len(boxes) and _visible_shares(boxes, np.r_[corner, corner + extent]).max() < LEAST_VISIBLE_SHARE:
-                cells = ((boxes[:, :2] + boxes[:, 2:]) / 2 * grid // self._size).astype(np.int64)
-                empty_share = 1 - len(np.unique(cells, axis=0)) / grid.prod()
-                if rng.random() * empty_share > MOST_EMPTY_SHARE:
-                    corner = _around(rng.choice(boxes), extent, rng)
-        corner = corner.clip(0, self._size - extent).round().astype(np.int64)
-        return tuple(np.r_[corner, corner + extent].tolist())
-
-    def cut(self, window: Window, level: int = 0) -> Record:
-        """Return a window as a record that holds its image. Boxes are not clipped, so it shows how much is cut off."""
-        x0, y0, x1, y1 = window
-        size = np.array([x1 - x0, y1 - y0])
-        kept = np.maximum((size * np.minimum(self._factors, self._detail / size.max())).round(), 1).astype(np.int64)
-        box = np.minimum(np.tile(self._factors, 2) * window, self._image.size * 2)
-        image = self._image.resize(tuple(kept.tolist()), Image.Resampling.BILINEAR, tuple(box), reducing_gap=2)
-        own = {"width": x1 - x0, "height": y1 - y0, "annotations": list(self._objects_in(window, level))}
-        return self._record | own | {"tile": image}
-
-    def _objects_in(self, window: Window, level: int) -> Iterator[Record]:
-        shares, lengths = _visible_shares(self._boxes, window), _lengths(self._boxes)
-        finer, origin = self._sides[level - 1] if level else 0, window[:2]
-        taught = ~self._crowd & (shares >= LEAST_VISIBLE_SHARE) & (lengths >= TAUGHT_COARSELY * finer)
-        for index in np.flatnonzero((shares > 0) & (lengths >= VISIBLE_COARSELY * finer)).tolist():
-            entry = self._record["annotations"][index]
-            moved = entry | {"bbox": (self._boxes[index] - origin * 2).tolist(), "iscrowd": int(not taught[index])}
-            if isinstance(mask := entry.get("segmentation"), dict):
-                moved["segmentation"] = mask | {"origin": origin}
-            elif mask:
-                moved["segmentation"] = [(np.reshape(points, (-1, 2)) - origin).ravel().tolist() for points in mask]
-            yield moved
-
-
-def _lengths(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-    return (boxes[:, 2:] - boxes[:, :2]).max(1)
-
-
-def _grid(sizes: Indices, side: int) -> Indices:
-    return np.maximum(np.floor(sizes / side + 0.5), 1).astype(np.int64)
-
-
-def _visible_shares(boxes: NDArray[np.float64], window: Any) -> NDArray[np.float64]:
-    inside = np.minimum(boxes[:, 2:], window[2:]) - np.maximum(boxes[:, :2], window[:2])
-    return inside.clip(0).prod(1) / np.maximum((boxes[:, 2:] - boxes[:, :2]).prod(1), 1e-12)
-
-
-def _around(box: NDArray[np.float64], extent: Indices, rng: Generator) -> NDArray[np.float64]:
-    """Return the corner of a random window that holds the box, or lies within it."""
-    return box[:2] + rng.random(2) * (box[2:] - extent - box[:2])
-
-
 def _most_in_a_window(boxes: NDArray[np.float64], side: int) -> int:
-    """Each box adds one to the cells in which the corner of a window that meets it can lie."""
+    """Return a close upper bound on the boxes that one square window can meet."""
     if not len(boxes):
         return 0
+    # A window meets a box if its top left corner lies in a certain rectangle. On a coarse grid, each box adds one to
+    # the cells of that rectangle. Only the rectangle's corners are marked, and two running sums fill it.
     cell = max(side / 16, boxes.max() / 1024)
-    (x0, y0), (x1, y1) = ((at.clip(0) // cell).astype(np.int64).T for at in (boxes[:, :2] - side, boxes[:, 2:] + cell))
+    x0, y0 = ((boxes[:, :2] - side).clip(0) // cell).astype(np.int64).T
+    x1, y1 = ((boxes[:, 2:] + cell).clip(0) // cell).astype(np.int64).T
     changes = np.zeros((y1.max() + 1, x1.max() + 1), np.int64)
     for rows, columns, change in ((y0, x0, 1), (y0, x1, -1), (y1, x0, -1), (y1, x1, 1)):
         np.add.at(changes, (rows, columns), change)

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -41,9 +41,13 @@ def choose_workers(device: str = "cuda", ranks: int = 1, worker_bytes: int = WOR
     """Return how many workers each of this machine's `ranks` should have, within its cores and half its free RAM."""
     if device == "cpu":
         return 0  # the model needs the cores, and loading is a small part of a step
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    by_memory = usable_ram().free_bytes // 2 // worker_bytes
-    return max(min(cores // ranks - 1, by_memory // ranks, MAX_WORKERS), 0)
+    if hasattr(os, "sched_getaffinity"):  # Windows has none
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    by_cores = cores // ranks - 1  # one is for the training process
+    by_memory = usable_ram().free_bytes // 2 // worker_bytes // ranks
+    return max(min(by_cores, by_memory, MAX_WORKERS), 0)
 
 
 def exit_if_reimported() -> None:
@@ -52,22 +56,28 @@ def exit_if_reimported() -> None:
         os._exit(NO_MAIN_GUARD)
 
 
+class _Worker(NamedTuple):
+    process: Any
+    connection: Any  # our end of its pipe
+
+
 class WorkerPool:
     """Runs `function` in processes. A thread waits on each, so results arrive while the caller is busy."""
 
     def __init__(self, function: Callable[..., Any], count: int, context: Any = None) -> None:
         exit_if_reimported()
-        context = multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
+        if context is None or isinstance(context, str):
+            context = multiprocessing.get_context(context)
         try:
             pickled = cloudpickle.dumps(function)  # which also takes a function from a config file or a notebook
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ConfigError(
                 f"The augmentation cannot be sent to the data workers: {error}. "
-                "Open such a thing inside the transform, or set dataloader.train.num_workers=0."
+                "Open files and connections inside the transform, or set dataloader.train.num_workers=0."
             ) from None
-        self._workers: list[tuple[Any, Any]] = []
-        self._starting: set[Any] = set()
-        self._idle: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        self._workers: list[_Worker] = []
+        self._starting: set[Any] = set()  # the processes that have yet to say that they are ready
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="memdet-loader")
         try:
             for _ in range(count):
@@ -83,14 +93,16 @@ class WorkerPool:
         process = context.Process(target=_serve, args=(theirs, pickled), daemon=True, name="memdet-worker")
         with theirs:
             process.start()
-        self._workers.append((process, ours))
+        worker = _Worker(process, ours)
+        self._workers.append(worker)
         self._starting.add(process)
-        self._idle.put((process, ours))
+        self._idle.put(worker)
 
     def submit(self, *arguments: Any) -> Future[Any]:
         return self._threads.submit(self._call, arguments)
 
     def _call(self, arguments: tuple[Any, ...]) -> Any:
+        """Send a task to an idle worker, and wait for its result. This runs in one of the pool's threads."""
         process, connection = self._idle.get()
         try:
             if process in self._starting:
@@ -102,7 +114,7 @@ class WorkerPool:
             process.join(5)
             raise MemdetError(_explain_death(process.exitcode)) from None
         finally:
-            self._idle.put((process, connection))
+            self._idle.put(_Worker(process, connection))
         if isinstance(result, Exception):
             raise result
         return result
@@ -119,7 +131,8 @@ class WorkerPool:
 
 
 def await_greeting(process: Any, connection: Any) -> None:
-    """On Windows a pipe stays open if its process ends before taking it over, so the process is watched as well."""
+    """Wait until a new process says that it is ready, and raise EOFError if it ends first."""
+    # On Windows a pipe stays open if its process ends before taking it over, so the process is watched as well.
     if connection not in wait([connection, process.sentinel]):
         raise EOFError
     connection.recv()
@@ -128,8 +141,10 @@ def await_greeting(process: Any, connection: Any) -> None:
 def _explain_death(status: int | None) -> str:
     if status == NO_MAIN_GUARD:
         return GUARD_MESSAGE
-    windows = f" (error {PAGING_FILE_TOO_SMALL}: enlarge the paging file)" if sys.platform == "win32" else ""
-    return f"A data worker ended with status {status}. The usual cause is too little RAM{windows}. {FEWER_WORKERS}"
+    cause = "too little RAM"
+    if sys.platform == "win32":
+        cause += f" (error {PAGING_FILE_TOO_SMALL}: enlarge the paging file)"
+    return f"A data worker ended with status {status}. The usual cause is {cause}. {FEWER_WORKERS}"
 
 
 def _is_paging_error(error: BaseException) -> bool:
@@ -137,6 +152,7 @@ def _is_paging_error(error: BaseException) -> bool:
 
 
 def _serve(connection: Any, pickled: bytes) -> None:
+    """A worker's whole life: greet the parent, and then answer each task with its result or its error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
     threading.Thread(target=exit_with_parent, daemon=True).start()
     function = None
@@ -150,15 +166,20 @@ def _serve(connection: Any, pickled: bytes) -> None:
             except MemdetError as error:
                 result = error
             except Exception as error:
-                failure = RuntimeError(f"A data worker failed:\n{traceback.format_exc()}")
-                result = MemdetError(PAGING_MESSAGE) if _is_paging_error(error) else failure
+                if _is_paging_error(error):
+                    result = MemdetError(PAGING_MESSAGE)
+                else:
+                    result = RuntimeError(f"A data worker failed:\n{traceback.format_exc()}")
             connection.send(result)
     except (EOFError, OSError):
         return  # the parent has gone
 
 
 def _unpickled(pickled: bytes) -> Any:
-    """The user's transform may bring libraries. The workers are the parallelism, and a forked thread pool can hang."""
+    """Unpickle the function, and hold the libraries that a user's transform brings with it to one thread.
+
+    The workers are the parallelism, and a forked thread pool can hang.
+    """
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or each worker would ask PyPI for its latest version
     function = pickle.loads(pickled)
     if torch := sys.modules.get("torch"):
@@ -169,6 +190,7 @@ def _unpickled(pickled: bytes) -> Any:
 
 
 def exit_with_parent() -> None:
+    """Wait until the parent process has ended, however it ends, and then end this one."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)

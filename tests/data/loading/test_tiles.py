@@ -15,7 +15,7 @@ from pycocotools import mask as coco_mask
 import memdet
 from memdet.data.images.levels import PixelRule
 from memdet.data.images.reading import open_record_image
-from memdet.data.loading import tiles
+from memdet.data.loading import tiled_image
 from memdet.data.loading.bad_images import BadImages
 from memdet.data.loading.loader import train_batches
 from memdet.data.loading.sampling import LANES, VISIT_TILES, tile_order
@@ -126,8 +126,8 @@ def test_tiles_do_not_depend_on_workers_ranks_or_the_first_step(tmp_path):
 
 
 def test_an_image_is_decoded_once_for_many_tiles_and_steps_still_mix_images(tmp_path, monkeypatch):
-    records, opened, real = dataset(tmp_path, scattered(9, 384, 256), 384, 256, images=16), [], tiles.open_record_image
-    monkeypatch.setattr(tiles, "open_record_image", lambda *arguments: opened.append(1) or real(*arguments))
+    records, opened, real = dataset(tmp_path, scattered(9, 384, 256), 384, 256, images=16), [], tiled_image.open_record_image
+    monkeypatch.setattr(tiled_image, "open_record_image", lambda *arguments: opened.append(1) or real(*arguments))
     epoch = steps(records, 48, total_batch_size=8, masks=False)
     assert len(opened) == 16
     assert {len({sample.file_name for sample in step}) for step in epoch} == {8}
