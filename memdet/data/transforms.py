@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, Protocol
 
 from numpy.random import Generator
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from memdet.data.augmentation.base import KEY_PREFIX, BaseAugmentation, Flip
 from memdet.data.augmentation.views import View
@@ -18,7 +18,6 @@ from memdet.structures import Sample, Size
 from memdet.validation import Probability
 
 PATCH = 16
-SIZE_STEP = 32  # RF-DETR has two windows of patches along each side
 # DETR resizes the short side to 400, 500 or 600, and crops from 384 up to all of it.
 CROP_BASES = (400, 500, 600)
 SMALLEST_CROP = 384
@@ -28,7 +27,6 @@ Window = tuple[float, float, float, float]  # x0, y0, x1, y1
 Shape = tuple[float, float]  # a height and a width of which only the proportions matter
 
 ImageSize = Annotated[int | float, Field(ge=PATCH, description=f"a number of at least {PATCH}")]
-SquareImageSize = Annotated[int | float, Field(ge=SIZE_STEP, description=f"a number of at least {SIZE_STEP}")]
 Scale = Annotated[float, Field(ge=0.001, le=100)]
 Share = Annotated[float, Field(ge=0.001, le=1)]
 
@@ -107,8 +105,6 @@ class ShortSideJitter(BaseAugmentation):
     Only images of equal shape share a forward pass, so the short side and the proportions are drawn once a step.
     """
 
-    side_step = PATCH
-
     image_size: ImageSize
     min_short: Share = 0.36  # of image_size
     max_short: Share = 0.6
@@ -120,6 +116,10 @@ class ShortSideJitter(BaseAugmentation):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_in_order(self, "min_short", "max_short")
+
+    @property
+    def side_step(self) -> int:
+        return PATCH
 
     def largest_output(self) -> Size:
         return self._patches(self.max_short * self.image_size) * PATCH, self._patches(self.image_size) * PATCH
@@ -158,23 +158,30 @@ class ShortSideJitter(BaseAugmentation):
 class SquareJitter(BaseAugmentation):
     """RF-DETR's augmentation: perhaps crop a square, and stretch to a square whose side is drawn once a step."""
 
-    side_step = SIZE_STEP
-
-    image_size: SquareImageSize
-    # The side lies up to so many steps of 32 pixels above or below image_size.
+    image_size: ImageSize
+    # The side lies up to so many steps of size_step pixels above or below image_size.
     size_steps: Annotated[int, Field(ge=0, le=100)] = 5
     keep_aspect: bool = False  # images and crops keep the image's shape, and the side is their longer one
     crop_probability: Probability = 0.5
     horizontal_flip: Flip = "auto"
     vertical_flip: Flip = False
     color_jitter: Probability = 0.0
+    size_step: PositiveInt = 32  # RF-DETR needs whole patches in each of the windows along a side
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_in_order(self, "size_step", "image_size")
+
+    @property
+    def side_step(self) -> int:
+        return self.size_step
 
     def largest_output(self) -> Size:
-        side = int(self.image_size // SIZE_STEP + self.size_steps) * SIZE_STEP
+        side = int(self.image_size // self.size_step + self.size_steps) * self.size_step
         return side, side
 
     def view(self, height: int, width: int, rng: Generator, step_rng: Generator) -> View:
-        middle = self.image_size // SIZE_STEP
+        middle = self.image_size // self.size_step
         fewest = max(middle - self.size_steps, min(middle, 2))
         steps = int(step_rng.integers(fewest, middle + self.size_steps + 1))
 
@@ -196,7 +203,7 @@ class SquareJitter(BaseAugmentation):
     def _resized(self, shape: Size, steps: int) -> Size:
         """Return the size of these proportions whose longer side is so many steps long."""
         scale = steps / max(shape)
-        return _scaled(shape[0], scale) * SIZE_STEP, _scaled(shape[1], scale) * SIZE_STEP
+        return _scaled(shape[0], scale) * self.size_step, _scaled(shape[1], scale) * self.size_step
 
 
 class _Span(NamedTuple):

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pycocotools import mask as coco_mask
 
-from memdet.evaluation.scoring import Evaluation, Record, corner_and_size, ground_truth, independent_parts
+from memdet.evaluation.scoring import Evaluation, Record, iou_table, matchable_parts, truth_for
 from memdet.inference.thresholds import Thresholds
 from memdet.runs.summary import DEFAULT_THRESHOLD, Summary
 from memdet.structures import Instances
@@ -90,7 +89,7 @@ def summarise(
     thresholds: Thresholds | None = None,
 ) -> Summary:
     """Count the mistakes at `thresholds`, or else at the threshold with the best F1 on these images."""
-    sweep = sweep_thresholds(map(ground_truth, records), predictions)
+    sweep = sweep_thresholds(map(truth_for, records, predictions), predictions)
     best = sweep.best()
     has_operating_point = thresholds is not None or best is not None
     if thresholds is None:
@@ -99,7 +98,7 @@ def summarise(
     confusion: Counter[tuple[int, int]] = Counter()
     images: list[dict[str, Any]] = []
     for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
-        mistakes = find_mistakes(ground_truth(record), thresholds.apply(prediction))
+        mistakes = find_mistakes(truth_for(record, prediction), thresholds.apply(prediction))
         confusion.update(mistakes.confusion)
         images.append({"index": index, "file": _name_of(record), **mistakes.counts()})
 
@@ -186,14 +185,12 @@ def _match(truth: Instances, prediction: Instances) -> Matches:
     """Match detections with objects of their class. Then pair up what is left on both sides, whatever its class."""
     same_class = np.full(len(prediction), NOTHING, np.int64)
     other_class = np.full(len(prediction), NOTHING, np.int64)
-    found = corner_and_size(prediction.boxes)
-    labelled = corner_and_size(truth.boxes)
-    for rows, columns in independent_parts(found, labelled, truth.crowd.tolist()):
+    for rows, columns in matchable_parts(prediction, truth):
         if not len(rows) or not len(columns):
             continue
         crowd = truth.crowd[columns]
         # (rows, columns). For a crowd region it is not the IoU, but the share of the detection that lies within.
-        overlaps = coco_mask.iou(found[rows], labelled[columns], crowd.tolist())
+        overlaps = iou_table(prediction[rows], truth[columns])
         class_overlaps = overlaps * (prediction.classes[rows, None] == truth.classes[columns])
 
         matches = _pair_greedily(class_overlaps * ~crowd)

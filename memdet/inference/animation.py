@@ -13,7 +13,8 @@ from memdet.inference.clip import Clip, Frame
 
 ANIMATION_SUFFIXES = (".gif", ".png", ".apng", ".webp", ".avif")
 # Browsers show a frame that asks for this little time, or for none, for a tenth of a second.
-TOO_SHORT_MS, USUAL_MS = 10, 100
+TOO_SHORT_MS = 10
+USUAL_MS = 100
 
 
 def is_animation(path: str | os.PathLike[str]) -> bool:
@@ -26,7 +27,8 @@ def is_animation(path: str | os.PathLike[str]) -> bool:
 
 class Animation(Clip):
     def __iter__(self) -> Iterator[Frame]:
-        count, elapsed_ms = 0, 0.0
+        count = 0
+        elapsed_ms = 0.0
         try:
             with opened(self.path) as image:
                 # A PNG may begin with a still picture, for viewers that cannot play it.
@@ -55,4 +57,6 @@ class Animation(Clip):
 
 def _duration_ms(frame: Image.Image) -> float:
     stated = frame.info.get("duration", 0)
-    return stated if stated > TOO_SHORT_MS else USUAL_MS
+    if stated <= TOO_SHORT_MS:
+        return USUAL_MS
+    return stated

@@ -13,10 +13,12 @@ USUAL_RATE = Fraction(25)  # frames a second, for a file that states none
 
 
 class Frame(NamedTuple):
+    """One frame, decoded but not yet converted to RGB, so that a thread can do that."""
+
     video: "Clip"
     number: int  # from 0
     time: float  # seconds since the first frame
-    decoded: Any
+    decoded: Any  # PyAV's frame, or Pillow's image
 
     def pixels(self, rule: PixelRule = DEFAULT_RULE) -> Pixels:
         """Return the frame as players show it, in the rule's bands."""
@@ -43,11 +45,13 @@ class Clip(ABC):
     def pixels_of(self, number: int, rule: PixelRule = DEFAULT_RULE) -> Pixels:
         """Read a frame again. In rising order, each frame is decoded once."""
         if self._current is None or self._current.number > number:
-            # Of a twin, so that no cycle keeps the file open once this is dropped.
-            self._cursor, self._current = iter(type(self)(self.path)), None
+            # The cursor is over a second Clip. Over this one it would make a cycle, which would keep the file open.
+            self._cursor = iter(type(self)(self.path))
+            self._current = None
         while self._current is None or self._current.number < number:
             self._current = None  # in case reading fails
-            if (frame := next(self._cursor, None)) is None:
+            frame = next(self._cursor, None)
+            if frame is None:
                 raise DataError(f"{self.path} has no frame {number} any more.")
             self._current = frame
         return self._current.pixels(rule)

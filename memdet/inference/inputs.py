@@ -26,44 +26,48 @@ from memdet.inference.video import NO_PYAV, VIDEO_SUFFIXES, Video, has_pyav, is_
 
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[np.generic] | Tensor
 
+MOST_CHANNELS = 4  # by which a tensor that has its channels last is recognised
 OVERSHOOT = 0.25  # how far outside 0 to 1 bicubic resizing may carry a tensor's values
 
 logger = logging.getLogger(__name__)
 
 
 class Input(NamedTuple):
-    file: str | None
+    """An image or a frame that has yet to be read."""
+
+    file: str | None  # None for an image in memory
     read: Callable[[], Pixels]
     origin: Any = None  # the video's Frame, or a weak reference to the image in memory
 
 
 def input_of(image: Any, rule: PixelRule) -> Input:
+    """Take one image, and refuse what is several."""
     if isinstance(image, Tensor) and image.ndim == 4:
-        if len(image) == 1:
-            return input_of(image[0], rule)
-        given = f"a batch of {len(image)}"
-    elif isinstance(image, Image.Image | np.ndarray | Tensor):
+        if len(image) != 1:
+            raise _not_one_image(f"a batch of {len(image)}")
+        return input_of(image[0], rule)
+    if isinstance(image, Image.Image | np.ndarray | Tensor):
         return Input(None, partial(in_memory, image, rule), weakref.ref(image))
-    elif not isinstance(image, str | os.PathLike):
-        given = f"a {type(image).__name__}"
-    elif os.path.isdir(image) or is_video(image):
-        given = "a folder" if os.path.isdir(image) else "a video"
-    else:
-        return Input(os.fspath(image), partial(read_pixels, image, rule))
-    raise InputError(
-        f"predict takes one image file, Pillow image, array or tensor, not {given}. "
-        "predict_all takes folders, videos, lists and batches."
-    )
+    if not isinstance(image, str | os.PathLike):
+        raise _not_one_image(f"a {type(image).__name__}")
+    if os.path.isdir(image):
+        raise _not_one_image("a folder")
+    if is_video(image):
+        raise _not_one_image("a video")
+    return Input(os.fspath(image), partial(read_pixels, image, rule))
 
 
 def inputs_of(images: Any, rule: PixelRule) -> Iterator[Input]:
+    """Yield every image and frame of a path, a batch, one image, or any nesting of lists and generators of those."""
     if isinstance(images, str | os.PathLike):
         for file in files_in(Path(images)):
             if is_clip(file):
                 yield from _frames(open_clip(file), rule)
             else:
                 yield Input(str(file), partial(read_pixels, file, rule))
-    elif isinstance(images, Iterable) and getattr(images, "ndim", 4) == 4:
+        return
+    is_one_array = getattr(images, "ndim", 4) != 4
+    if isinstance(images, Iterable) and not is_one_array:
         for item in images:
             yield from inputs_of(item, rule)
     else:
@@ -83,23 +87,34 @@ def files_in(path: Path, skip: Path | None = None) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    skipped, closed, unread = skip and skip.resolve(), list[OSError](), 0
-    for folder, folders, names in os.walk(path, onerror=closed.append):
-        folders[:] = sorted(name for name in folders if name[0] != "." and Path(folder, name).resolve() != skipped)
-        names = [name for name in names if name[0] != "."]
-        if (videos := list(filter(is_video, names))) and not has_pyav():
-            videos, unread = [], unread + len(videos)
+    skipped = skip and skip.resolve()
+    closed_folders: list[OSError] = []
+    videos_left_out = 0
+    for folder, subfolders, names in os.walk(path, onerror=closed_folders.append):
+        subfolders[:] = [name for name in _visible(subfolders) if Path(folder, name).resolve() != skipped]
+        names = _visible(names)
+        videos = list(filter(is_video, names))
+        if videos and not has_pyav():
+            videos_left_out += len(videos)
+            videos = []
         animations = [name for name in names if name.lower().endswith(".apng")]  # the others have an image's suffix
-        yield from (Path(folder, name) for name in sorted(images_among(names) + videos + animations))
-    if unread:
-        logger.warning("%d videos in %s are left out: %s", unread, path, NO_PYAV)
-    yield from (Path(error.filename) for error in closed)  # reading fails too, and says why
+        for name in sorted(images_among(names) + videos + animations):
+            yield Path(folder, name)
+    if videos_left_out:
+        logger.warning("%d videos in %s are left out: %s", videos_left_out, path, NO_PYAV)
+    for error in closed_folders:
+        yield Path(error.filename)  # reading it fails too, and says why
 
 
 def expanded(paths: Sequence[Path]) -> list[Path]:
-    """Expand wildcards, which Windows' shells leave to the program."""
-    matches = ([] if path.exists() else sorted(map(Path, glob.glob(str(path)))) for path in paths)
-    return [each for path, found in zip(paths, matches, strict=True) for each in found or [path]]
+    """Expand wildcards, which Windows' shells leave to the program. A pattern that matches nothing stays as it is."""
+    found = []
+    for path in paths:
+        matches = []
+        if not path.exists():
+            matches = sorted(map(Path, glob.glob(str(path))))
+        found += matches or [path]
+    return found
 
 
 def input_files(paths: Sequence[Path], drawings: Path | None = None, labels: Path | None = None) -> Iterator[Path]:
@@ -117,10 +132,23 @@ def input_files(paths: Sequence[Path], drawings: Path | None = None, labels: Pat
                 found = (file for file in found if not _is_saved_frame(file, labels))
             yield from found
 
-    if not any(file.exists() for file in files()):
-        cause = "holds no images" if paths[0].is_dir() else "does not exist"
-        raise DataError(f"{paths[0]} {cause}" + (", and no other path names an image." if len(paths) > 1 else "."))
-    return files()
+    if any(file.exists() for file in files()):
+        return files()
+    cause = "holds no images" if paths[0].is_dir() else "does not exist"
+    if len(paths) > 1:
+        cause += ", and no other path names an image"
+    raise DataError(f"{paths[0]} {cause}.")
+
+
+def _visible(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def _not_one_image(given: str) -> InputError:
+    return InputError(
+        f"predict takes one image file, Pillow image, array or tensor, not {given}. "
+        "predict_all takes folders, videos, lists and batches."
+    )
 
 
 def _is_saved_frame(file: Path, labels: Path) -> bool:
@@ -132,8 +160,11 @@ def _is_saved_frame(file: Path, labels: Path) -> bool:
 
 
 def in_memory(image: Image.Image | NDArray[Any] | Tensor, rule: PixelRule) -> Pixels:
+    """Return an image that is no file as (height, width, 3) uint8 RGB."""
+    if isinstance(image, Tensor):
+        image = _as_array(image, rule)
     try:
-        return as_rgb(_as_array(image, rule) if isinstance(image, Tensor) else image, rule)
+        return as_rgb(image, rule)
     except OSError as error:  # Pillow decodes a file only now
         raise DataError(f"{getattr(image, 'filename', '') or 'The image'} cannot be read: {error}.") from error
 
@@ -141,13 +172,16 @@ def in_memory(image: Image.Image | NDArray[Any] | Tensor, rule: PixelRule) -> Pi
 def _as_array(image: Tensor, rule: PixelRule) -> NDArray[Any]:
     """Put the channels last. Floats run from 0 to 1, as in torchvision, unless the run has its own levels."""
     image = image.detach().cpu()
-    if image.ndim == 3 and not image.shape[2] <= 4 < image.shape[0]:
-        image = image.permute(1, 2, 0)
+    if image.ndim == 3:
+        has_channels_last = image.shape[2] <= MOST_CHANNELS < image.shape[0]
+        if not has_channels_last:
+            image = image.permute(1, 2, 0)
     if not image.is_floating_point():
         return image.numpy()
     image = image.float()
     if rule.levels in ("auto", "legacy") and not rule.bands and image.numel():
-        if (low := float(image.min())) < -OVERSHOOT:
+        low = float(image.min())
+        if low < -OVERSHOOT:
             raise DataError(f"The tensor goes down to {low:.3g}. Is it normalised? Give it from 0 to 1, or as uint8.")
         if image.max() <= 1 + OVERSHOOT:
             return (image.clamp(0, 1) * 255).round().to(torch.uint8).numpy()

@@ -1,5 +1,6 @@
 """From an image to a model's input, and from its detections back to the image's own pixels."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,25 +12,56 @@ from PIL import Image
 from torch import Tensor
 
 from memdet.data.annotations.masks import crop_to_rle
+from memdet.data.annotations.oriented import smallest_rectangles
 from memdet.data.images.reading import STRIP_PIXELS
-from memdet.structures import Affine, BoxMasks, EncodedMasks, ImageMasks, Instances, MaskCrop, Size
+from memdet.errors import InputError
+from memdet.structures import Affine, Array, BoxMasks, EncodedMasks, ImageMasks, Instances, MaskCrop, Size
+from memdet.structures.affine import hull
 
 Rle = dict[str, Any]  # COCO's compressed form: `size` (height, width) and `counts` (text)
 
 
-def resize_for_model(image: NDArray[np.uint8], size: tuple[int, int], antialias: bool = True) -> Tensor:
-    """Return a (height, width, 3) image as (3, *size) uint8. memdet trains with `antialias`; the rfdetr package not."""
+def resize_for_model(image: NDArray[np.uint8], size: Size, antialias: bool = True) -> Tensor:
+    """Return a (height, width, 3) image as (3, *size) uint8.
+
+    memdet trains with `antialias`, and the rfdetr package without.
+    """
     if not antialias:
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
         return F.interpolate(pixels[None], size, mode="bilinear")[0].contiguous()
-    if (count := image.shape[0] * image.shape[1] // STRIP_PIXELS) > 1 and size[1] < image.shape[1]:
+    height, width = size
+    strip_count = min(image.shape[0] * image.shape[1] // STRIP_PIXELS, len(image))
+    if strip_count > 1 and width < image.shape[1]:
         # Pillow narrows the rows first too, so the result is the same, and a huge image is never copied whole.
-        strips = map(Image.fromarray, np.array_split(image, min(count, len(image))))
-        image = np.vstack(
-            [np.asarray(each.resize((size[1], each.height), Image.Resampling.BILINEAR)) for each in strips]
-        )
-    resized = Image.fromarray(image).resize(size[::-1], Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(resized)).permute(2, 0, 1).contiguous()
+        image = np.vstack([_resized(strip, len(strip), width) for strip in np.array_split(image, strip_count)])
+    return torch.from_numpy(_resized(image, height, width)).permute(2, 0, 1).contiguous()
+
+
+def to_host(batch: Sequence[Instances]) -> list[Instances]:
+    """Return what a model's `detect` gave for a batch as NumPy arrays, best first.
+
+    The whole batch is fetched in one copy, since each copy waits for the card.
+    """
+    tensors = []
+    for found in batch:
+        _require_detections(found)
+        tensors += [array for array in found.arrays() if isinstance(array, Tensor)]
+    pieces: Iterator[Tensor] = iter(())
+    if tensors:
+        joined = torch.cat([tensor.flatten().float() for tensor in tensors]).cpu()  # exact for classes under 2²⁴
+        pieces = iter(joined.split([tensor.numel() for tensor in tensors]))
+
+    def fetch(array: Array) -> Array:
+        if isinstance(array, Tensor):
+            return next(pieces).view(array.shape).numpy()
+        return np.asarray(array, np.float32)
+
+    on_host = []
+    for found in batch:
+        fetched = found.map_arrays(fetch)
+        fetched = replace(fetched, classes=fetched.classes.astype(np.int64))
+        on_host.append(fetched[np.argsort(-fetched.scores, kind="stable")])
+    return on_host
 
 
 def to_original_pixels(detections: Instances, input_size: Size, size: Size, threshold: float = 0.0) -> Instances:
@@ -37,8 +69,7 @@ def to_original_pixels(detections: Instances, input_size: Size, size: Size, thre
 
     The result holds NumPy arrays, and its masks are encoded, so it is small enough to keep for a whole dataset.
     """
-    moved = in_model_input(detections, input_size).transform(Affine.resizing(input_size, size), size)
-    found = moved[moved.has_area()].above(threshold)  # NaN fails both tests
+    found = to_window(detections, input_size, (0, 0, size[1], size[0])).above(threshold).in_float32()
     if found.masks is None:
         return found
     # One mask at a time, since a hundred bitmaps from a large photograph take gigabytes together.
@@ -46,12 +77,30 @@ def to_original_pixels(detections: Instances, input_size: Size, size: Size, thre
     return replace(found, masks=EncodedMasks(crop_to_rle(crop, *size) for crop in crops))
 
 
-def in_model_input(detections: Instances, input_size: Size) -> Instances:
-    """Return what `detect` gave for an image of this size as float32 arrays that can be moved to other pixels."""
-    found = replace(detections, finite=None).numpy().map_arrays(_in_float32)
+def to_window(detections: Instances, input_size: Size, window: tuple[int, int, int, int]) -> Instances:
+    """Move detections from a model's input to the window of an image, x0, y0, x1, y1, that the input showed.
+
+    Their boxes are clipped to the window, in float64. Those that are then empty, or that hold NaN, are dropped.
+    """
+    x0, y0, x1, y1 = window
+    found = replace(detections, finite=None).in_float32()
+    found = replace(found, boxes=found.boxes.astype(np.float64))
     if isinstance(found.masks, ImageMasks):
-        return replace(found, masks=found.masks.spanning(input_size))
-    return found
+        found = replace(found, masks=found.masks.spanning(input_size))
+    if found.corners is not None:
+        found = replace(found, corners=found.corners.astype(np.float64))
+        found = found[np.isfinite(found.corners).all((1, 2))]
+
+    input_height, input_width = input_size
+    found = found.transform(Affine.scaling((x1 - x0) / input_width, (y1 - y0) / input_height, shift=(x0, y0)))
+    if found.corners is not None:
+        corners = smallest_rectangles(found.corners)  # the input's sides are rounded, so it was stretched a little
+        found = replace(found, boxes=hull(corners), corners=corners)
+    found = replace(found, boxes=found.boxes.clip((x0, y0, x0, y0), (x1, y1, x1, y1)))
+    return found[found.in_float32().has_area() & ~np.isnan(found.scores)]
+
+
+in_model_input = to_window  # a bridge for the old merging code in tiles.py, which nothing calls
 
 
 def paste_mask(detections: Instances, index: int, box: NDArray[np.floating]) -> MaskCrop | None:
@@ -60,10 +109,23 @@ def paste_mask(detections: Instances, index: int, box: NDArray[np.floating]) -> 
     return detections.masks.paste(index, box)
 
 
-def _in_float32(array: NDArray[Any]) -> NDArray[Any]:
-    if np.issubdtype(array.dtype, np.floating):
-        return array.astype(np.float32, copy=False)
-    return array
+def _resized(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
+    return np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
 
 
-Prediction = Instances  # a bridge for benchmarks/detr_peer.py
+def _require_detections(found: Instances) -> None:
+    """Refuse what a user's own `detect` may get wrong, before it becomes an obscure error further on."""
+    if not isinstance(found, Instances) or found.scores is None:
+        raise InputError("The model's detect must return Instances(boxes=..., classes=..., scores=...) for each image.")
+    count = len(found)
+    wanted_shapes = {"boxes": (count, 4), "classes": (count,), "scores": (count,), "corners": (count, 4, 2)}
+    for name, wanted in wanted_shapes.items():
+        column = getattr(found, name)
+        if column is not None and np.shape(column) != wanted:
+            raise InputError(f"The model's detect returned {name} of shape {tuple(np.shape(column))}, not {wanted}.")
+    if found.masks is None:
+        return
+    if not isinstance(found.masks, BoxMasks | ImageMasks) or len(found.masks) != count:
+        raise InputError(
+            f"The model's detect must return BoxMasks or ImageMasks, with one mask for each of its {count} boxes."
+        )

@@ -1,4 +1,7 @@
-"""Images through a model in batches, in their own order and in level memory."""
+"""Running images through a model in batches, in order, and in memory that does not grow with their number.
+
+Threads read and resize the coming images, and paste the masks of the last, while the model works on the current ones.
+"""
 
 import logging
 from collections import defaultdict
@@ -10,24 +13,26 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from memdet.data.images.reading import Pixels, read_record_image
-from memdet.data.loading.tiles import Tiling
+from memdet.data.loading.tiles import Tiling, Window
 from memdet.errors import DataError, InputError, MemdetError
 from memdet.execution import Execution
+from memdet.inference.merging import TileResult, merge
 from memdet.inference.onnx_model import OnnxModel
-from memdet.inference.prediction import resize_for_model, to_original_pixels
-from memdet.inference.tiles import TileResult, merge, places_in
+from memdet.inference.prediction import resize_for_model, to_host, to_original_pixels
+from memdet.inference.tiles import places_in
 from memdet.memory.limit import capped, is_out_of_memory
 from memdet.models.protocol import DetectionModel
-from memdet.structures import Array, BoxMasks, ImageMasks, Instances, Sample
+from memdet.structures import Instances, Sample, Size
 
 Source = tuple[str | None, Callable[[], Pixels]]  # the file, or None for an image in memory, and how to read it
 
-BATCH_PIXELS, GPU_BATCH_SIZES = 4 * 1024**2, (2, 16)
+# On a card, the default batch has about so many pixels, within these limits on its images.
+BATCH_PIXELS = 4 * 1024**2
+SMALLEST_GPU_BATCH, LARGEST_GPU_BATCH = 2, 16
 WINDOW_BATCHES = 4  # so many batches of images are sorted by size at a time
 THREADS = 4  # they decode, resize and paste masks; Pillow and NumPy release the GIL for that
 NO_OBJECTS = Instances(torch.empty(0, 4), torch.empty(0, dtype=torch.int64))
@@ -42,10 +47,22 @@ class NotFiniteError(MemdetError):
 @dataclass(frozen=True)
 class ImageResult:
     file: str | None
-    size: tuple[int, int] = (0, 0)  # height and width
-    prediction: Instances | None = None  # None if the image cannot be read
+    size: Size = (0, 0)
+    prediction: Instances | None = None  # in the image's own pixels; None if the image cannot be read
     error: MemdetError | None = None
-    resized: Tensor | None = None  # until it is predicted
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """An image that is ready for the model."""
+
+    file: str | None
+    size: Size  # before resizing
+    pixels: Tensor  # (3, height, width), resized
+
+    @property
+    def input_size(self) -> Size:
+        return self.pixels.shape[1], self.pixels.shape[2]
 
 
 class Predictor:
@@ -64,31 +81,35 @@ class Predictor:
         antialias: bool = True,
         limit_bytes: int | None = None,
     ) -> None:
+        self.model = model
+        self.execution = execution
+        self.tiling = tiling
         self.antialias = antialias
-        self.model, self.execution, self.tiling, self._retry_in_fp32 = model, execution, tiling, retry_in_fp32
+        self._retry_in_fp32 = retry_in_fp32
         self._limit_bytes = limit_bytes
         self._batch_size = 1  # of the current run, which halves it when memory runs out
 
     @property
     def default_batch_size(self) -> int:
-        """One image already fills a CPU's cores, and more would only overflow its caches."""
         if self.execution.target.device == "cpu":
-            return 1
+            return 1  # one image already fills a CPU's cores, and more would only overflow its caches
         height, width = self.model.largest_input()
-        return min(max(BATCH_PIXELS // (height * width), GPU_BATCH_SIZES[0]), GPU_BATCH_SIZES[1])
+        return min(max(BATCH_PIXELS // (height * width), SMALLEST_GPU_BATCH), LARGEST_GPU_BATCH)
 
     def run(
         self, sources: Iterable[Source], batch_size: int | None = None, threshold: float = 0.0
     ) -> Iterator[ImageResult]:
-        """Yield an outcome for each image. With a batch of 1, an image is taken only when its outcome is asked for."""
-        batch_size = self.default_batch_size if batch_size is None else batch_size
+        """Yield a result for each image. With a batch of 1, an image is taken only when its result is asked for."""
+        if batch_size is None:
+            batch_size = self.default_batch_size
         if not isinstance(batch_size, int) or batch_size < 1:
             raise InputError(f"The batch size is {batch_size!r}, but must be a whole number of at least 1.")
-        pool, self._batch_size = ThreadPoolExecutor(THREADS, "memdet-predict"), batch_size
+        self._batch_size = batch_size
+        pool = ThreadPoolExecutor(THREADS, "memdet-predict")
         try:
             if self.tiling:
-                for file, pixels in _decoded(iter(sources), pool, ahead=batch_size > 1):
-                    yield self._through_tiles(file, pixels.pop(), self.tiling, pool, threshold)
+                for file, holder in _decoded(iter(sources), pool, ahead=batch_size > 1):
+                    yield self._through_tiles(file, holder.pop(), self.tiling, pool, threshold)
             else:
                 yield from self._in_batches(iter(sources), pool, partial(_finish, threshold=threshold))
         finally:
@@ -97,45 +118,51 @@ class Predictor:
     def _through_tiles(
         self, file: str | None, pixels: Pixels | DataError, tiling: Tiling, pool: ThreadPoolExecutor, threshold: float
     ) -> ImageResult:
+        """Predict on each window of one image, and merge what they find."""
         if isinstance(pixels, DataError):
             return ImageResult(file, error=pixels)
         size = pixels.shape[0], pixels.shape[1]
-        places, sightings, error = places_in(*size, tiling), [], None
+        places = places_in(*size, tiling)
         try:
             for (x0, y0, x1, y1), _ in places:
                 self._input_size(f"{file or 'An image'}, in a tile", y1 - y0, x1 - x0)
         except DataError as refusal:
             return ImageResult(file, error=refusal)
-        crops = (np.s_[y0:y1, x0:x1] for (x0, y0, x1, y1), _ in places)
-        sources = ((file or "an image", partial(pixels.__getitem__, crop)) for crop in crops)
-        for place, (tile, found) in zip(places, self._in_batches(sources, pool, lambda *pair: pair), strict=True):
-            sightings.append(TileResult.of(found, tile.resized.shape[1:], place, size))
+
+        # A source that has a name may be read ahead, which is safe here, as the pixels are ours.
+        sources = ((file or "an image", partial(_crop, pixels, place.window)) for place in places)
+        detected = self._in_batches(sources, pool, lambda tile, found: (tile.input_size, found))
+        tiles = []
+        error = None
+        for place, (input_size, found) in zip(places, detected, strict=True):
+            tiles.append(TileResult.of(found, input_size, place, size))
             error = error or _fault(file, found)
-        return ImageResult(file, size, merge(sightings, size, threshold), error)
+        return ImageResult(file, size, merge(tiles, size, threshold), error)
 
     def _in_batches(
-        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[ImageResult, Instances], Any]
+        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[_Loaded, Instances], Any]
     ) -> Iterator[Any]:
-        """Yield what `finish` makes of each image and its detections, or the outcome of one that cannot be read."""
+        """Yield what `finish` makes of each image and its detections, or the result of one that cannot be read."""
         for window in self._windows(sources, self._batch_size, pool):
-            finished: dict[int, Future[Any]] = {}
-            for waiting in self._same_size(window):
-                while batch := waiting[: self._batch_size]:
-                    if (found := self._detect_if_it_fits([window[index] for index in batch])) is None:
-                        self._batch_size = len(batch) // 2
-                        logger.debug("Out of memory with %d images: going on with %d.", len(batch), self._batch_size)
-                        continue
-                    for index, detections in zip(batch, found, strict=True):
-                        finished[index] = pool.submit(finish, window[index], detections)
-                    del waiting[: len(batch)]
-            yield from (finished[at].result() if at in finished else unread for at, unread in enumerate(window))
+            readable = {index: image for index, image in enumerate(window) if isinstance(image, _Loaded)}
+            finishing: dict[int, Future[Any]] = {}
+            for group in self._by_batch_key(readable):
+                detected = self._detect_all([readable[index] for index in group])
+                for index, found in zip(group, detected, strict=True):
+                    finishing[index] = pool.submit(finish, readable[index], found)
+            for index, image in enumerate(window):
+                yield finishing[index].result() if index in finishing else image
 
     def _windows(
         self, sources: Iterator[Source], batch_size: int, pool: ThreadPoolExecutor
-    ) -> Iterator[list[ImageResult]]:
-        """Yield resized images, a few batches at a time, while the next are decoded."""
+    ) -> Iterator[list[_Loaded | ImageResult]]:
+        """Yield the images, a few batches at a time, while the next are read."""
+        if batch_size == 1:
+            for file, read in sources:
+                yield [self._load(file, read)]
+            return
 
-        def start_reading() -> list[Future[ImageResult]]:
+        def start_reading() -> list[Future[_Loaded | ImageResult]]:
             reading = []
             for file, read in islice(sources, WINDOW_BATCHES * batch_size):
                 reading.append(pool.submit(self._load, file, read))
@@ -143,42 +170,51 @@ class Predictor:
                     wait(reading[-1:])  # its owner may close it, or reuse its buffer, as soon as we ask for another
             return reading
 
-        if batch_size == 1:
-            yield from ([self._load(*source)] for source in sources)
-            return
-        following = start_reading()
-        while current := following:
+        current = start_reading()
+        while current:
             following = start_reading()
             yield [image.result() for image in current]
+            current = following
 
-    def _load(self, file: str | None, read: Callable[[], Pixels]) -> ImageResult:
+    def _load(self, file: str | None, read: Callable[[], Pixels]) -> _Loaded | ImageResult:
         try:
             pixels = read()
             size = pixels.shape[0], pixels.shape[1]
             input_size = self._input_size(file or "An image", *size)
         except DataError as error:
             return ImageResult(file, error=error)
-        return ImageResult(file, size, resized=resize_for_model(pixels, input_size, self.antialias))
+        return _Loaded(file, size, resize_for_model(pixels, input_size, self.antialias))
 
-    def _input_size(self, name: str, height: int, width: int) -> tuple[int, int]:
+    def _input_size(self, name: str, height: int, width: int) -> Size:
         try:
             return self.model.input_size(height, width)
         except DataError as error:  # an export of fixed shape refuses other proportions
             raise DataError(f"{name}: {error}") from None
 
-    def _same_size(self, images: Sequence[ImageResult]) -> Iterable[list[int]]:
-        """Group the images that can share a pass without changing each other's result."""
+    def _by_batch_key(self, images: Mapping[int, _Loaded]) -> Iterable[list[int]]:
+        """Group the indices of the images that can share a pass without changing each other's result."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
-        for index, image in enumerate(images):
-            if image.resized is not None:
-                groups[self.model.batch_key(Sample(image.resized, NO_OBJECTS))].append(index)
+        for index, image in images.items():
+            groups[self.model.batch_key(Sample(image.pixels, NO_OBJECTS))].append(index)
         return groups.values()
 
-    def _detect_if_it_fits(self, batch: Sequence[ImageResult]) -> list[Instances] | None:
+    def _detect_all(self, images: Sequence[_Loaded]) -> Iterator[Instances]:
+        """Yield each image's detections, in as large batches as memory allows."""
+        while images:
+            batch = images[: self._batch_size]
+            found = self._detect_if_it_fits(batch)
+            if found is None:
+                self._batch_size = len(batch) // 2
+                logger.debug("Out of memory with %d images: going on with %d.", len(batch), self._batch_size)
+                continue
+            yield from found
+            images = images[len(batch) :]
+
+    def _detect_if_it_fits(self, batch: Sequence[_Loaded]) -> list[Instances] | None:
         """Return None if memory ran out, and a smaller batch is left to try."""
         try:
             with self._capped():
-                return self._detect([image.resized for image in batch if image.resized is not None])
+                return self._detect([image.pixels for image in batch])
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -189,14 +225,17 @@ class Predictor:
             raise
 
     def _capped(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._limit_bytes is None else capped(self.model.device.index, self._limit_bytes)
+        if self._limit_bytes is None:
+            return nullcontext()
+        return capped(self.model.device.index, self._limit_bytes)
 
     def _detect(self, images: Sequence[Tensor]) -> list[Instances]:
         target = self.execution.target
         with torch.no_grad(), target.autocast(self.model.device):
             found = self.model.detect(images, self.execution)
-        found = _to_host(found)
-        if target.precision == "fp32" or not self._retry_in_fp32 or all(map(Instances.is_finite, found)):
+        found = to_host(found)
+        can_retry = self._retry_in_fp32 and target.precision != "fp32"
+        if not can_retry or all(instances.is_finite() for instances in found):
             return found
         logger.warning("The model's outputs hold NaN in %s, so prediction goes on in fp32.", target.precision)
         exact = replace(target, precision="fp32", attention="folded")  # the Triton kernel is for half precision
@@ -213,33 +252,39 @@ def predict_records(
     records: Sequence[Mapping[str, Any]],
     execution: Execution,
     *,
-    on_image: Callable[[ImageResult], object] = lambda outcome: None,
+    on_image: Callable[[ImageResult], object] = lambda result: None,
     batch_size: int | None = None,
     tiling: Tiling | None = None,
 ) -> list[Instances | None]:
-    """Predict for validation; None for an image that cannot be read. The model keeps its mode and its precision."""
+    """Predict for validation, with None for an image that cannot be read. The model keeps its mode."""
     modes = {module: module.training for module in model.modules()}
-    # Its memory is planned for this precision.
+    # No retry in fp32, since memory is planned for the run's own precision.
     predictor = Predictor(model.eval(), execution, retry_in_fp32=False, tiling=tiling)
-    predictions, faults = [], 0
+    predictions = []
+    images_with_nan = 0
     try:
-        for outcome in predictor.run(record_sources(records), batch_size):
-            predictions.append(outcome.prediction)
-            faults += isinstance(outcome.error, NotFiniteError)
-            on_image(outcome)
+        for result in predictor.run(record_sources(records), batch_size):
+            predictions.append(result.prediction)
+            images_with_nan += isinstance(result.error, NotFiniteError)
+            on_image(result)
     finally:
         for module, training in modes.items():
             module.training = training
-    if faults:
-        advice = "The run is diverging (lower optimizer.lr), or half precision fails here (train.amp.enabled=False)."
+    if images_with_nan:
         logger.warning(
-            "The outputs hold NaN on %d of %d images, which lowers the scores. %s", faults, len(records), advice
+            f"The outputs hold NaN on {images_with_nan} of {len(records)} images, which lowers the scores. "
+            "If the run is diverging, lower optimizer.lr. If half precision fails here, set train.amp.enabled=False."
         )
     return predictions
 
 
-def _decoded(sources: Iterator[Source], pool: ThreadPoolExecutor, ahead: bool) -> Iterator[tuple[str | None, Any]]:
-    """Yield each image in a list: taken out, it can be freed. With `ahead`, the next file decodes meanwhile."""
+def _decoded(
+    sources: Iterator[Source], pool: ThreadPoolExecutor, ahead: bool
+) -> Iterator[tuple[str | None, list[Pixels | DataError]]]:
+    """Yield each file with its whole image. With `ahead`, the next file is decoded meanwhile.
+
+    The image comes in a list. Once the caller has taken it out, nothing here keeps its gigabytes alive.
+    """
 
     def decode(read: Callable[[], Pixels]) -> list[Pixels | DataError]:
         try:
@@ -250,63 +295,26 @@ def _decoded(sources: Iterator[Source], pool: ThreadPoolExecutor, ahead: bool) -
     started = ((file, pool.submit(decode, read)) for file, read in sources)
     current = next(started, None)
     while current:
-        file, pixels = current[0], current[1].result()
-        following = next(started, None) if ahead and file else None
-        yield file, pixels
+        file, decoding = current
+        holder = decoding.result()
+        following = None
+        if ahead and file:  # the owner of an image in memory may reuse its buffer as soon as we ask for another
+            following = next(started, None)
+        yield file, holder
         current = following or next(started, None)
 
 
-def _to_host(batch: Sequence[Instances]) -> list[Instances]:
-    """Return a batch's detections as NumPy arrays, best first.
-
-    The whole batch is fetched in one copy, since each copy waits for the card.
-    """
-    for found in batch:
-        _require_detections(found)
-    tensors = [array for found in batch for array in found.arrays() if isinstance(array, Tensor)]
-    pieces: Iterator[Tensor] = iter(())
-    if tensors:
-        joined = torch.cat([tensor.flatten().float() for tensor in tensors]).cpu()  # exact for classes under 2²⁴
-        pieces = iter(joined.split([tensor.numel() for tensor in tensors]))
-
-    def fetch(array: Array) -> Array:
-        if isinstance(array, Tensor):
-            return next(pieces).view(array.shape).numpy()
-        return np.asarray(array, np.float32)
-
-    on_host = []
-    for found in batch:
-        found = found.map_arrays(fetch)
-        found = replace(found, classes=found.classes.astype(np.int64))
-        on_host.append(found[np.argsort(-found.scores, kind="stable")])
-    return on_host
+def _crop(pixels: Pixels, window: Window) -> Pixels:
+    x0, y0, x1, y1 = window
+    return pixels[y0:y1, x0:x1]
 
 
-def _require_detections(found: Instances) -> None:
-    """Refuse what a user's own `detect` may get wrong, before it becomes an obscure error further on."""
-    if not isinstance(found, Instances) or found.scores is None:
-        raise InputError("The model's detect must return Instances(boxes=..., classes=..., scores=...) for each image.")
-    count = len(found)
-    shapes = {"boxes": (count, 4), "classes": (count,), "scores": (count,), "corners": (count, 4, 2)}
-    for name, column in found.columns().items():
-        if name in shapes and np.shape(column) != shapes[name]:
-            raise InputError(
-                f"The model's detect returned {name} of shape {tuple(np.shape(column))}, not {shapes[name]}."
-            )
-    if found.masks is None:
-        return
-    if not isinstance(found.masks, BoxMasks | ImageMasks) or len(found.masks) != count:
-        raise InputError(
-            f"The model's detect must return BoxMasks or ImageMasks with one mask for each of its {count} boxes."
-        )
-
-
-def _finish(image: ImageResult, found: Instances, threshold: float) -> ImageResult:
-    assert image.resized is not None
-    prediction = to_original_pixels(found, (image.resized.shape[1], image.resized.shape[2]), image.size, threshold)
+def _finish(image: _Loaded, found: Instances, threshold: float) -> ImageResult:
+    prediction = to_original_pixels(found, image.input_size, image.size, threshold)
     return ImageResult(image.file, image.size, prediction, _fault(image.file, found))
 
 
 def _fault(file: str | None, found: Instances) -> NotFiniteError | None:
-    cause = f"{file or 'An image'}: the model's outputs hold NaN or infinite values."
-    return None if found.is_finite() else NotFiniteError(cause)
+    if found.is_finite():
+        return None
+    return NotFiniteError(f"{file or 'An image'}: the model's outputs hold NaN or infinite values.")

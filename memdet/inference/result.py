@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from memdet.data.annotations.drawing import draw_objects
-from memdet.data.annotations.masks import crop_box, segmentation_to_crop
+from memdet.data.annotations.masks import segmentation_to_crop
 from memdet.data.images.levels import DEFAULT_RULE, PixelRule
 from memdet.data.images.reading import Pixels, read_pixels
 from memdet.errors import InputError, MemdetError
@@ -23,32 +23,40 @@ from memdet.inference.inputs import in_memory, open_clip
 from memdet.inference.prediction import Rle
 from memdet.inference.predictor import ImageResult
 from memdet.models.pretrained.coco import COCO_CLASSES_BY_ID, NO_CLASS
-from memdet.structures import MaskCrop
+from memdet.structures import EncodedMasks, Instances, MaskCrop
 
 SHOWN_SIDE, SHOWN_ROWS = 800, 20  # in a notebook
 
 
 @dataclass(frozen=True)
 class Detection:
+    """One object that was found. Coordinates are the original image's pixels."""
+
     label: str
     class_id: int
     score: float
-    box: tuple[float, float, float, float]  # x0, y0, x1, y1 in the original image's pixels
+    box: tuple[float, float, float, float]  # x0, y0, x1, y1. For an oriented box, its upright hull within the image.
     mask: Rle | None = field(default=None, repr=False)
+    corners: tuple[tuple[float, float], ...] | None = None  # an oriented box's four x and y, clockwise
 
     def mask_pixels(self) -> NDArray[np.bool_] | None:
         """Return the mask at the image's size, (height, width)."""
         if self.mask is None:
             return None
         pixels = np.zeros(self.mask["size"], np.bool_)
-        if crop := segmentation_to_crop(self.mask, *self.mask["size"]):
-            left, top, right, bottom = crop_box(crop)
+        crop = segmentation_to_crop(self.mask, *self.mask["size"])
+        if crop is not None:
+            left, top, right, bottom = crop.box
             pixels[top:bottom, left:right] = crop.pixels
         return pixels
 
     def to_json(self) -> dict[str, Any]:
-        plain = {"label": self.label, "score": self.score, "box": list(self.box)}
-        return plain if self.mask is None else plain | {"mask": self.mask}
+        plain: dict[str, Any] = {"label": self.label, "score": self.score, "box": list(self.box)}
+        if self.corners is not None:
+            plain["corners"] = [list(point) for point in self.corners]
+        if self.mask is not None:
+            plain["mask"] = self.mask
+        return plain
 
 
 @dataclass(frozen=True)
@@ -63,29 +71,29 @@ class Result:
     pixel_rule: PixelRule = field(default=DEFAULT_RULE, repr=False, compare=False)  # by which `draw` reads it
     frame: int | None = None  # in a video or an animation, from 0
     time: float | None = None  # seconds since the video's first frame
+    oriented: bool = field(default=False, repr=False)  # whether the model gives corners, even if it found nothing
 
-    _origin = None  # no field: the frame's Clip, or a weak reference to the image in memory
+    # The frame's Clip, or a weak reference to the image in memory. It is no field, so a result stays plain data.
+    _origin = None
 
     @classmethod
     def of(cls, outcome: ImageResult, classes: Sequence[str], pixel_rule: PixelRule = DEFAULT_RULE) -> "Result":
-        if (prediction := outcome.prediction) is None or outcome.error is not None:
+        found = outcome.prediction
+        if found is None or outcome.error is not None:
             return cls(outcome.file, error=str(outcome.error))
-        masks = prediction.masks or [None] * len(prediction.boxes)
-        columns = zip(
-            prediction.classes.tolist(), prediction.scores.tolist(), prediction.boxes.tolist(), masks, strict=True
-        )
-        unused = NO_CLASS if len(classes) == len(COCO_CLASSES_BY_ID) else None  # a gap in a published model's ids
-        detections = (
-            Detection(classes[index], index, score, tuple(box), mask)
-            for index, score, box, mask in columns
-            if classes[index] != unused
-        )
-        return cls(outcome.file, *outcome.size, tuple(detections), pixel_rule=pixel_rule)
+        detections = [_detection(found, index, classes) for index in range(len(found))]
+        if len(classes) == len(COCO_CLASSES_BY_ID):  # a published model, whose ids have gaps that are no class
+            detections = [detection for detection in detections if detection.label != NO_CLASS]
+        oriented = found.corners is not None
+        return cls(outcome.file, *outcome.size, tuple(detections), pixel_rule=pixel_rule, oriented=oriented)
 
     def found_in(self, origin: Any) -> "Result":
         """Return this result as that of a video's Frame, or of a weakly referenced image in memory."""
-        result = replace(self, frame=origin.number, time=origin.time) if isinstance(origin, Frame) else self
-        vars(result)["_origin"] = origin.video if isinstance(origin, Frame) else origin
+        result = self
+        if isinstance(origin, Frame):
+            result = replace(self, frame=origin.number, time=origin.time)
+            origin = origin.video
+        object.__setattr__(result, "_origin", origin)
         return result
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,9 +104,6 @@ class Result:
 
     def __iter__(self) -> Iterator[Detection]:
         return iter(self.detections)
-
-    def __bool__(self) -> bool:
-        return True  # also with no detections, as in release 0.1.0, where a result had no length
 
     @property
     def boxes(self) -> NDArray[np.float32]:
@@ -119,18 +124,36 @@ class Result:
         return [item.label for item in self]
 
     @property
+    def corners(self) -> NDArray[np.float32] | None:
+        """(N, 4, 2): each oriented box's corners. None if the model predicts upright boxes."""
+        points = [item.corners for item in self if item.corners is not None]
+        if not points and not self.oriented:
+            return None
+        return np.array(points, np.float32).reshape(-1, 4, 2)
+
+    @property
     def name(self) -> str:
-        return (self.file or "An image") + ("" if self.frame is None else f", frame {self.frame} ({self.time:.2f} s)")
+        """The image or the frame, for a message."""
+        name = self.file or "An image"
+        if self.frame is None:
+            return name
+        return f"{name}, frame {self.frame} ({self.time:.2f} s)"
 
     @property
     def place(self) -> dict[str, Any]:
-        return {} if self.frame is None else {"frame": self.frame, "time": self.time}
+        """The keys that say where in a video this is. An image has none."""
+        if self.frame is None:
+            return {}
+        return {"frame": self.frame, "time": self.time}
 
     @property
     def video(self) -> Clip:
-        if not isinstance(self._origin, Clip):
-            vars(self)["_origin"] = open_clip(str(self.file))
-        return vars(self)["_origin"]
+        """The frame's video or animation. A result that was copied or pickled opens it again."""
+        clip = self._origin
+        if not isinstance(clip, Clip):
+            clip = open_clip(str(self.file))
+            object.__setattr__(self, "_origin", clip)
+        return clip
 
     def to_json(self) -> dict[str, Any]:
         if self.error is not None:
@@ -139,18 +162,24 @@ class Result:
         return {"file": self.file, **self.place, "height": self.height, "width": self.width, "detections": detections}
 
     def to_supervision(self) -> Any:
-        """Return `supervision.Detections`, with the labels as `data["class_name"]` and any masks at full size."""
+        """Return `supervision.Detections`, with any masks at full size.
+
+        Its `data` has the labels as `class_name`, and any corners as `xyxyxyxy`, where its OrientedBoxAnnotator looks.
+        """
         try:
             import supervision
         except ModuleNotFoundError as error:
             raise MemdetError(f"to_supervision needs {error.name}: pip install supervision") from error
-        masks = [pixels for item in self if (pixels := item.mask_pixels()) is not None]
+        masks = [item.mask_pixels() for item in self if item.mask is not None]
+        data: dict[str, Any] = {"class_name": np.array(self.labels, str)}
+        if self.corners is not None:
+            data["xyxyxyxy"] = self.corners
         return supervision.Detections(
             xyxy=self.boxes,
-            mask=np.stack(masks) if masks else None,
+            mask=np.array(masks) if masks else None,
             confidence=self.scores,
             class_id=self.classes,
-            data={"class_name": np.array(self.labels, str)},
+            data=data,
         )
 
     def image(self) -> Image.Image:
@@ -160,13 +189,14 @@ class Result:
     def draw(self, image: Any = None) -> Image.Image:
         """Return the image with the detections drawn on it. One that came from a file is read again."""
         pixels = self._read() if image is None else in_memory(image, self.pixel_rule)
-        if pixels.shape[:2] != (self.height, self.width):
+        height, width = pixels.shape[:2]
+        if (height, width) != (self.height, self.width):
             raise InputError(
-                f"The detections are for an image of {self.width}x{self.height}, and this is another size."
+                f"The detections are for an image of {self.width}x{self.height}, and this is another size, "
+                f"{width}x{height}. Pass the image that they were found in."
             )
-        return draw_objects(
-            pixels, self.boxes, [f"{item.label} {item.score:.2f}" for item in self], self.classes, _Crops(self)
-        )
+        captions = [f"{item.label} {item.score:.2f}" for item in self]
+        return draw_objects(pixels, self.boxes, captions, self.classes, _Crops(self), self.corners)
 
     def _read(self) -> Pixels:
         if self.file is None:
@@ -179,18 +209,39 @@ class Result:
         """Show a notebook the drawing, if the image is still to be had, and the best detections."""
         if self.error is not None:
             return f"<p>{html.escape(self.error)}</p>"
-        picture, jpeg = "", io.BytesIO()
+        picture = ""
         with suppress(ValueError):  # the file has moved, or the image is gone or closed
-            drawing = self.draw(self._origin() if isinstance(self._origin, weakref.ref) else None)
-            drawing.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
-            drawing.save(jpeg, "JPEG", quality=85)
-            picture = f'<img src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
-        rows = "".join(
-            f"<tr><td>{html.escape(item.label)}<td>{item.score:.2f}<td>{', '.join(f'{side:.0f}' for side in item.box)}"
-            for item in self.detections[:SHOWN_ROWS]
-        )
-        table = f"<table><tr><th>label<th>score<th>box{rows}</table>" if rows else ""
-        return f"{picture}<p>{html.escape(self.name)}: {len(self)} found</p>{table}"
+            picture = self._html_picture()
+        return f"{picture}<p>{html.escape(self.name)}: {len(self)} found</p>{self._html_table()}"
+
+    def _html_picture(self) -> str:
+        image = self._origin() if isinstance(self._origin, weakref.ref) else None
+        drawing = self.draw(image)
+        drawing.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
+        jpeg = io.BytesIO()
+        drawing.save(jpeg, "JPEG", quality=85)
+        return f'<img src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+
+    def _html_table(self) -> str:
+        if not self.detections:
+            return ""
+        rows = []
+        for item in self.detections[:SHOWN_ROWS]:
+            box = ", ".join(f"{side:.0f}" for side in item.box)
+            rows.append(f"<tr><td>{html.escape(item.label)}<td>{item.score:.2f}<td>{box}")
+        return f"<table><tr><th>label<th>score<th>box{''.join(rows)}</table>"
+
+
+def _detection(found: Instances, index: int, classes: Sequence[str]) -> Detection:
+    class_id = int(found.classes[index])
+    if not 0 <= class_id < len(classes):
+        raise InputError(f"The model's detect returned class {class_id}, but it has classes 0 to {len(classes) - 1}.")
+    detection = Detection(classes[class_id], class_id, float(found.scores[index]), tuple(found.boxes[index].tolist()))
+    if isinstance(found.masks, EncodedMasks):
+        detection = replace(detection, mask=found.masks[index])
+    if found.corners is not None:
+        detection = replace(detection, corners=tuple(map(tuple, found.corners[index].tolist())))
+    return detection
 
 
 class _Crops(Sequence[MaskCrop | None]):

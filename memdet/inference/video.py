@@ -33,6 +33,7 @@ FORMATS = {
 }
 VIDEO_SUFFIXES = tuple(" ".join(FORMATS.values()).split())
 NO_PYAV = "videos need PyAV (memdet's extra `video`): pip install av"
+DAMAGED = "damaged or cut short"
 EARLY_SECONDS = 0.5  # a file that ends so long before its stated length was cut short
 TICKS_PER_SECOND = 90_000  # MPEG's clock, which the usual rates divide
 MOST_STRETCH = 4  # a pixel that is stated to be wider or narrower than this is a writer's mistake
@@ -56,27 +57,42 @@ class Video(Clip):
         self._turn = NO_TURN
 
     def __iter__(self) -> Iterator[Frame]:
-        with _open(self.path) as container:
+        with self._open() as container:
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise DataError(f"{self.path}: the file holds no video that can be decoded.")
             stream.codec_context.thread_type = "AUTO"
             self.rate = _fraction(stream.guessed_rate or stream.average_rate or USUAL_RATE)
-            faults, frame, origin = list[str](), None, 0.0
-            for decoded in _decode(container, stream, faults):
+
+            decoder = _Decoder(container, stream)
+            frame = None
+            start = 0.0  # the file's own time of our 0
+            for decoded in decoder:
+                stated_time = decoded.time or 0.0
                 if frame is None:
                     self._pixel_shape = _fraction(stream.sample_aspect_ratio or 1)
                     self._turn = _turn(decoded)
-                    frame, origin = Frame(self, 0, 0.0, decoded), decoded.time or 0.0
+                    start = stated_time
+                    frame = Frame(self, 0, 0.0, decoded)
                 else:
-                    if (time := (decoded.time or 0.0) - origin) <= frame.time:  # no clock, or it started again
+                    time = stated_time - start
+                    if time <= frame.time:  # the file has no clock, or that has started again
                         time = frame.time + float(1 / self.rate)
-                        origin = (decoded.time or 0.0) - time
+                        start = stated_time - time
                     frame = Frame(self, frame.number + 1, round(time, 6), decoded)
                 yield frame
-        if faults or frame is None:
-            read = f"{frame.number + 1} frames could be read, up to {frame.time:.2f} s" if frame else "It has no frame"
-            raise DataError(f"{self.path}: the video is {faults[0] if faults else 'empty'}. {read}.")
+
+        if frame is None:
+            raise DataError(f"{self.path}: the video is {decoder.fault or 'empty'}. It has no frame.")
+        if decoder.fault:
+            raise DataError(
+                f"{self.path}: the video is {decoder.fault}. "
+                f"{frame.number + 1} frames could be read, up to {frame.time:.2f} s."
+            )
+
+    def _open(self) -> Any:
+        """Return PyAV's container."""
+        return _open_file(self.path)
 
     def shown(self, decoded: Any, rule: PixelRule) -> Pixels:
         pixels = _in_srgb(decoded)
@@ -84,43 +100,45 @@ class Video(Clip):
         shown_width = max(round(width * self._pixel_shape), 1)
         if shown_width != width and 1 / MOST_STRETCH <= self._pixel_shape <= MOST_STRETCH:
             pixels = np.asarray(Image.fromarray(pixels).resize((shown_width, height), Image.Resampling.BICUBIC))
-        a, b, c, d = self._turn
-        if abs(b) > abs(a):
-            pixels, a, d = pixels.swapaxes(0, 1), c, b
-        upright = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-        return as_rgb(upright, PixelRule(bands=rule.bands))  # with 8 bits it needs no levels
+        return as_rgb(_upright(pixels, self._turn), PixelRule(bands=rule.bands))  # with 8 bits it needs no levels
 
 
 class VideoWriter:
-    """H.264 in MP4, which browsers and the systems' own players play. Each frame keeps its time."""
+    """Writes H.264 in MP4, which browsers and the systems' own players play. Each frame keeps its time.
+
+    `size` is a width and a height, and `like` gives the frame rate.
+    """
 
     def __init__(self, path: Path, like: Clip, size: tuple[int, int]) -> None:
         import av
 
+        self._size = size
+        self._last_tick = -1
+        self._frame_ticks = round(TICKS_PER_SECOND / like.rate)
         self._container = av.open(str(path.absolute()), "w", "mp4", options={"movflags": "+faststart"})
         self._stream: Any = self._container.add_stream("h264", like.rate, options={"preset": "veryfast", "crf": "20"})
-        self._size, self._ticks = size, -1
         codec = self._stream.codec_context
         codec.width, codec.height = (side + side % 2 for side in size)  # 4:2:0 has no odd sides
         codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.time_base = self._stream.time_base = Fraction(1, TICKS_PER_SECOND)
         codec.max_b_frames = 0  # reordered frames of uneven length give the file a wrong duration
-        self._frame_ticks = round(TICKS_PER_SECOND / like.rate)
 
     def write(self, image: Image.Image, time: float) -> None:
         import av
 
+        width, height = self._size
         pixels = np.asarray(image.resize(self._size))  # a stream may change its size midway
-        pixels = np.pad(pixels, [(0, self._size[1] % 2), (0, self._size[0] % 2), (0, 0)], "edge")
+        pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
         frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p", dst_colorspace="ITU709")
-        frame.pts = self._ticks = max(round(time * TICKS_PER_SECOND), self._ticks + 1)
+        self._last_tick = max(round(time * TICKS_PER_SECOND), self._last_tick + 1)
+        frame.pts = self._last_tick
         frame.time_base = Fraction(1, TICKS_PER_SECOND)
         self._encode(frame)
 
     def close(self) -> None:
         with self._container:
-            self._encode(None)
+            self._encode(None)  # which drains the encoder
 
     def _encode(self, frame: Any) -> None:
         for packet in self._stream.encode(frame):
@@ -128,7 +146,7 @@ class VideoWriter:
             self._container.mux(packet)
 
 
-def _open(path: str | os.PathLike[str]) -> Any:
+def _open_file(path: str | os.PathLike[str]) -> Any:
     if not has_pyav():
         raise DataError(f"{path}: {NO_PYAV}")
     import av
@@ -145,37 +163,51 @@ def _open(path: str | os.PathLike[str]) -> Any:
         raise DataError(f"{path}: {cause}.") from error
 
 
-def _decode(container: Any, stream: Any, faults: list[str]) -> Iterator[Any]:
-    """Yield frames, going on past damage, which is noted in `faults`."""
-    import av
+class _Decoder:
+    """Yields a stream's frames, and goes on past damage. Afterwards, `fault` says what was wrong, if anything."""
 
-    decoder = stream.codec_context
-    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
-    if has_alpha and ALPHA_DECODERS.get(decoder.name) in av.codecs_available:
-        decoder = av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+    def __init__(self, container: Any, stream: Any) -> None:
+        import av
 
-    def frames_in(packet: Any) -> list[Any]:
+        self.fault: str | None = None
+        self._container = container
+        self._stream = stream
+        self._codec = stream.codec_context
+        has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+        if has_alpha and ALPHA_DECODERS.get(self._codec.name) in av.codecs_available:
+            self._codec = av.CodecContext.create(ALPHA_DECODERS[self._codec.name], "r")
+
+    def __iter__(self) -> Iterator[Any]:
+        import av
+
+        end_seconds = None
         try:
-            return decoder.decode(packet)
+            for packet in self._container.demux():  # of every stream, as the stated length may be the sound's
+                if packet.pts is not None and packet.time_base:
+                    packet_end = (packet.pts + (packet.duration or 0)) * packet.time_base
+                    end_seconds = max(end_seconds or 0, packet_end)
+                if packet.stream.index == self._stream.index and packet.size:
+                    if packet.is_corrupt:
+                        self.fault = DAMAGED
+                    yield from self._frames_in(packet)
         except av.FFmpegError:
-            faults[:] = ["damaged or cut short"]
-            return []
+            self.fault = DAMAGED
+        last = av.Packet()  # an empty one drains the decoder
+        last.time_base = self._stream.time_base
+        yield from self._frames_in(last)
 
-    end = None
-    try:
-        for packet in container.demux():  # of every stream, as the stated length may be the sound's
-            if packet.pts is not None and packet.time_base:
-                end = max(end or 0, (packet.pts + (packet.duration or 0)) * packet.time_base)
-            if packet.stream.index == stream.index and packet.size:
-                faults[:] = ["damaged or cut short"] if packet.is_corrupt else faults
-                yield from frames_in(packet)
-    except av.FFmpegError:
-        faults[:] = ["damaged or cut short"]
-    last = av.Packet()  # an empty one drains the decoder
-    last.time_base = stream.time_base
-    yield from frames_in(last)
-    if end is not None and end + EARLY_SECONDS < (stated := (container.duration or 0) / av.time_base):
-        faults[:] = [f"cut short of its {stated:.2f} s"]
+        stated_seconds = (self._container.duration or 0) / av.time_base
+        if end_seconds is not None and end_seconds + EARLY_SECONDS < stated_seconds:
+            self.fault = f"cut short of its {stated_seconds:.2f} s"
+
+    def _frames_in(self, packet: Any) -> list[Any]:
+        import av
+
+        try:
+            return self._codec.decode(packet)
+        except av.FFmpegError:
+            self.fault = DAMAGED
+            return []
 
 
 def _in_srgb(decoded: Any) -> Pixels:
@@ -199,4 +231,20 @@ def _fraction(ratio: Any) -> Fraction:
 def _turn(decoded: Any) -> tuple[int, ...]:
     """Return a, b, c and d of the display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
     matrix = decoded.side_data.get("DISPLAYMATRIX")
-    return NO_TURN if matrix is None else tuple(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist())
+    if matrix is None:
+        return NO_TURN
+    return tuple(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist())  # of 3x3 numbers, row by row
+
+
+def _upright(pixels: Pixels, turn: tuple[int, ...]) -> Pixels:
+    """Apply the quarter turn and the flips that are nearest to a display matrix."""
+    a, b, c, d = turn
+    x_direction, y_direction = a, d
+    if abs(b) > abs(a):
+        pixels = pixels.swapaxes(0, 1)
+        x_direction, y_direction = c, b
+    if x_direction < 0:
+        pixels = pixels[:, ::-1]
+    if y_direction < 0:
+        pixels = pixels[::-1]
+    return pixels

@@ -15,14 +15,14 @@ from memdet.data.annotations.masks import segmentation_to_crop
 from memdet.data.images.reading import read_record_image
 from memdet.data.loading.tiles import ORDINARY_SIDE, SMALL_PERCENTILE, TOO_SMALL, WANTED, Window
 from memdet.evaluation.analysis import EXAMPLE_IMAGES, NOTHING, WORST_IMAGES, Mistakes, find_mistakes
-from memdet.evaluation.scoring import Record, ground_truth
+from memdet.evaluation.scoring import Record, truth_for
 from memdet.inference.thresholds import Thresholds
 from memdet.manifest import Manifest
 from memdet.report.files import save_picture
 from memdet.report.sections import PicturePath
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE, SAMPLE_FILE
 from memdet.runs.summary import Summary
-from memdet.structures import Instances, MaskCrop, Sample
+from memdet.structures import Affine, Instances, Sample
 
 PANEL_LIMITS = (512, 640)  # the most height and width
 SAMPLE_LIMITS = (448, 448)
@@ -50,10 +50,9 @@ def write_samples(folder: Path, classes: Sequence[str], samples: Sequence[Sample
     """Draw training samples as the model sees them, with their labels."""
     for number, sample in enumerate(samples, start=first_number):
         image, scale = _fitted(sample.image.permute(1, 2, 0).numpy(), SAMPLE_LIMITS)
-        objects = sample.instances.numpy()
+        objects = sample.instances.numpy().transform(Affine.scaling(scale, scale), image.shape[:2])
         labels = [classes[index] for index in objects.classes]
-        masks = [_scaled(mask, scale) for mask in objects.masks or ()]
-        picture = draw_objects(image, objects.boxes * scale, labels, objects.classes, masks)
+        picture = draw_objects(image, objects.boxes, labels, objects.classes, objects.masks or (), objects.corners)
         save_picture(picture, folder / SAMPLE_FILE.format(number))
 
 
@@ -89,7 +88,7 @@ def write_example(folder: Path, records: Sequence[Record]) -> None:
 
 def _comparison(classes: Sequence[str], record: Record, prediction: Instances) -> Image.Image:
     """Return two panels side by side: the truth with what was missed, and the prediction with what is false."""
-    truth = ground_truth(record)
+    truth = truth_for(record, prediction)
     if prediction.masks is None:
         truth = replace(truth, masks=None)
     mistakes = find_mistakes(truth, prediction)
@@ -179,17 +178,17 @@ def _panel(view: _View, objects: Instances, labels: list[str], is_wrong: NDArray
     labels = list(compress(labels, is_shown))
     is_wrong = is_wrong[is_shown]
 
-    boxes = (objects.boxes - (x0, y0, x0, y0)) * view.scale
+    to_panel = Affine.scaling(view.scale, view.scale, origin=(x0, y0))
     masks = []
     for segmentation in objects.masks or ():
         crop = segmentation_to_crop(segmentation, *view.image_size)
-        if crop is not None:
-            crop = MaskCrop(crop.left - x0, crop.top - y0, crop.pixels)
-        masks.append(_scaled(crop, view.scale))
+        masks.append(crop and crop.transform(to_panel, view.pixels.shape[:2]))
+    objects = replace(objects, masks=None).transform(to_panel)
+    boxes = objects.boxes
 
     is_named = ~is_wrong & (len(boxes) <= MOST_CAPTIONS)
     plain_labels = [label if named else "" for label, named in zip(labels, is_named, strict=True)]
-    picture = draw_objects(view.pixels, boxes, plain_labels, objects.classes, masks)
+    picture = draw_objects(view.pixels, boxes, plain_labels, objects.classes, masks, objects.corners)
     _mark_mistakes(picture, boxes[is_wrong], list(compress(labels, is_wrong)), objects.classes[is_wrong])
     return picture
 
@@ -222,11 +221,3 @@ def _fitted(image: NDArray[np.uint8], limits: tuple[int, int]) -> tuple[NDArray[
     scale = min(limits[0] / height, limits[1] / width)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
     return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR)), scale
-
-
-def _scaled(mask: MaskCrop | None, scale: float) -> MaskCrop | None:
-    if mask is None or not mask.pixels.size:
-        return None
-    height, width = (max(round(side * scale), 1) for side in mask.pixels.shape)
-    grey = Image.fromarray(mask.pixels.astype(np.uint8) * 255).resize((width, height), Image.Resampling.BILINEAR)
-    return MaskCrop(round(mask.left * scale), round(mask.top * scale), np.asarray(grey) > 127)

@@ -23,8 +23,3 @@ __all__ = [
     "Sample",
     "Size",
 ]
-
-
-def Detections(boxes: Array, scores: Array, classes: Array, masks: Array = None) -> Instances:
-    """A bridge for the model families that have yet to build `Instances` themselves."""
-    return Instances(boxes, classes, scores, None if masks is None else BoxMasks(masks))

@@ -172,5 +172,7 @@ class Instances:
         """
         height, width = size
         boxes = to_numpy(self.boxes).clip(0, (width, height, width, height))
-        masks = None if self.masks is None else self.masks.clip(size)
-        return replace(self, boxes=convert_like(boxes, self.boxes), masks=masks)
+        clipped = replace(self, boxes=convert_like(boxes, self.boxes))
+        if self.masks is None:
+            return clipped
+        return replace(clipped, masks=self.masks.clip(size))

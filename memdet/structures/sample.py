@@ -29,11 +29,6 @@ class Sample:
         """The image's height and width."""
         return self.image.shape[1], self.image.shape[2]
 
-    # A bridge for the model families that have yet to read `instances` themselves.
-    boxes = property(lambda self: self.instances.boxes)
-    classes = property(lambda self: self.instances.classes)
-    masks = property(lambda self: self.instances.masks or ())
-
     def to_tensors(self, pin_memory: bool = False) -> Sample:
         """Return a sample of NumPy arrays as one of tensors."""
         import torch

@@ -31,9 +31,9 @@ def test_a_result_is_its_detections_and_their_arrays():
     assert (result.scores.tolist(), result.classes.tolist()) == ([0.75, 0.5], [2, 0])
 
 
-def test_an_empty_result_is_still_true_and_has_arrays_of_the_right_shape():
+def test_an_empty_result_is_false_and_has_arrays_of_the_right_shape():
     empty = Result("a.png", 50, 50)
-    assert empty and len(empty) == 0
+    assert not empty and len(empty) == 0
     assert (empty.boxes.shape, empty.scores.shape, empty.classes.dtype) == ((0, 4), (0,), np.int64)
 
 

@@ -21,8 +21,9 @@ from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, InputError
 from memdet.evaluation import scoring
 from memdet.evaluation.analysis import find_mistakes
+from memdet.inference.merging import TileResult, merge
 from memdet.inference.prediction import resize_for_model
-from memdet.inference.tiles import Place, TileResult, merge, places_in
+from memdet.inference.tiles import Place, places_in
 from memdet.report import pictures
 from memdet.structures import BoxMasks, Instances
 

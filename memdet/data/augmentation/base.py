@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.random import Generator
@@ -48,8 +48,6 @@ class BaseAugmentation(ABC):
     drawn from it is the same for all of them.
     """
 
-    side_step: ClassVar[int] = 1  # an output's sides are multiples of it
-
     mosaic: Probability = 0.0  # the share of the samples that join four images
     rotation: Annotated[float, Field(ge=0, le=180)] = 0.0  # the largest angle either way, in degrees
     quarter_turns: bool = False
@@ -68,6 +66,11 @@ class BaseAugmentation(ABC):
     def __post_init__(self) -> None:
         check_fields(self, KEY_PREFIX)
         _ = self._extra  # so that what is no transform is refused at once
+
+    @property
+    def side_step(self) -> int:
+        """An output's sides are multiples of this."""
+        return 1
 
     @abstractmethod
     def largest_output(self) -> Size:

@@ -121,7 +121,9 @@ def _tile(record: Record, classes: list[str]) -> Image.Image:
     width, height = record["width"], record["height"]
     scale = TILE_PIXELS / max(width, height)
     view = View((0, 0, width, height), max(round(height * scale), 1), max(round(width * scale), 1))
-    shown = render(record, view, masks=True)
+    has_corners = any("corners" in entry for entry in record["annotations"])
+    shown = render(record, view, masks=True, oriented=has_corners)
     objects = shown.instances
     labels = [classes[class_id] for class_id in objects.classes]
-    return draw_objects(shown.image.transpose(1, 2, 0), objects.boxes, labels, objects.classes, objects.masks or ())
+    pixels = shown.image.transpose(1, 2, 0)
+    return draw_objects(pixels, objects.boxes, labels, objects.classes, objects.masks or (), objects.corners)

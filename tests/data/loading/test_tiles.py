@@ -126,7 +126,11 @@ def test_tiles_do_not_depend_on_workers_ranks_or_the_first_step(tmp_path):
 
 
 def test_an_image_is_decoded_once_for_many_tiles_and_steps_still_mix_images(tmp_path, monkeypatch):
-    records, opened, real = dataset(tmp_path, scattered(9, 384, 256), 384, 256, images=16), [], tiled_image.open_record_image
+    records, opened, real = (
+        dataset(tmp_path, scattered(9, 384, 256), 384, 256, images=16),
+        [],
+        tiled_image.open_record_image,
+    )
     monkeypatch.setattr(tiled_image, "open_record_image", lambda *arguments: opened.append(1) or real(*arguments))
     epoch = steps(records, 48, total_batch_size=8, masks=False)
     assert len(opened) == 16
