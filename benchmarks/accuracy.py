@@ -18,9 +18,10 @@ from pathlib import Path
 from detr_peer import Detr
 from training import measure
 
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.prepare import prepare_data
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def run(name: str, folder: Path, options: argparse.Namespace) -> None:
         show(f"{name}, memdet, {split}", json.loads(subprocess.check_output(command)))
     data = prepare_data(source)
     if options.peer and not data.has_masks:
-        peer = Detr(PresetJob(resolve(Selection("vitdet_s", overrides=overrides)), data))
+        peer = Detr(PresetJob(resolve(Selection("vitdet_s", overrides=overrides), data=data)))
         steps = peer.train(cost["seconds"])
         for split in splits:
             show(f"{name}, DETR after {steps} steps, {split}", peer.scores(data.splits[split]))

@@ -17,12 +17,13 @@ from counting import counts_of
 from timing import seconds_of
 from torch import Tensor
 
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.devices import choose_device, training_target
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
 from memdet.execution import Execution, MemorySettings
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 from memdet.memory.cards import find_card
 from memdet.models.inputs import normalised_batch
 from memdet.models.protocol import Trainable
@@ -84,7 +85,7 @@ class PackageJob(PresetJob):
 def jobs_of(arguments: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, PresetJob]:
     kinds = {"memdet": PresetJob, "rfdetr": PackageJob}
     selection = Selection(arguments.preset, overrides=overrides)
-    return {name: kind(resolve(selection), None, arguments.objects) for name, kind in kinds.items()}
+    return {name: kind(resolve(selection), arguments.objects) for name, kind in kinds.items()}
 
 
 def speed(arguments: argparse.Namespace) -> None:

@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from transformers_peer import processed
 from vitdet_peer import checkpointed, import_detectron2, inputs_of, peer_of
 
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.config.settings import Settings
 from memdet.config.tiers import load_tier
 from memdet.data.datasets.catalog import load_dataset
@@ -46,6 +46,7 @@ from memdet.engine.step import TrainStep
 from memdet.execution import DeviceProfile, Execution, MemorySettings
 from memdet.jobs.build import open_job
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 from memdet.memory.cards import find_card
 from memdet.planner.costs import Costs
 from memdet.planner.tiers import settings_of
@@ -71,7 +72,7 @@ class Ours:
         overrides = [*changes, *options.overrides]
         print(f"{preset} on {data}" + (f", with {' '.join(overrides)}" if overrides else ", as the preset has it"))
         selection = Selection(preset, data=Path(os.environ["MEMDET_TEST_DATA"], data), overrides=overrides)
-        job = open_job(resolve(selection), progress=False)
+        job = open_job(resolve(selection, "train"))
         assert isinstance(job, PresetJob)
         torch.manual_seed(0)
         model = job.build_model().to(options.device)
@@ -289,7 +290,7 @@ def main() -> None:
         if chosen == ["launches"]:
             return
         chosen = [name for name in chosen if name != "launches"]
-    settings = PresetJob(resolve(Selection("vitdet_b", overrides=options.overrides)), None).settings
+    settings = resolve(Selection("vitdet_b", overrides=options.overrides)).settings
     options.device = choose_device("cpu" if options.count else settings.device)
     target = target_of(settings, options)
     if options.count:

@@ -23,12 +23,13 @@ import torch
 from PIL import Image
 
 import memdet
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.annotations.masks import crop_to_rle, trimmed
 from memdet.data.augmentation.views import View, render
 from memdet.data.prepare import prepare_data
 from memdet.evaluation.scoring import score
 from memdet.jobs.build import open_job
+from memdet.jobs.resolve import resolve
 from memdet.memory.limit import MemoryMeter
 from memdet.models import build_model
 from memdet.structures import EncodedMasks, Instances, MaskCrop
@@ -203,7 +204,7 @@ def loading(folder: Path, _: argparse.Namespace) -> None:
     data = write_photos(folder / "photos", 6000, 4000, 8)
     print(f"= Each JPEG has {format_size((data / '0.jpg').stat().st_size)}.")
     overrides = ["dataloader.train.num_workers=0", "dataloader.dataset.val_fraction=0"]
-    job = open_job(resolve(Selection("vitdet_b", data=data, overrides=overrides)), verify_images=False)
+    job = open_job(resolve(Selection("vitdet_b", data=data, overrides=overrides), "plan"))
     process, tiles, growth = psutil.Process(), 0, 0
     before, start = process.memory_info().rss, time.process_time()
     with closing(job.batches(0, torch.device("cpu"))) as batches:

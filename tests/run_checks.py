@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
+
+from memdet.config.lazy import to_plain
 
 
 class Killed(BaseException):
@@ -94,3 +97,9 @@ def wait_for(path, process):
         assert process.poll() is None, process.stdout.read().decode(errors="replace")
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def keys_from_weights(resolved):
+    """Return the values that a resolved config has for the reason that they match its starting weights."""
+    keys = [key for key, reason in resolved.reasons.items() if reason.startswith("This matches the weights")]
+    return {key: to_plain(OmegaConf.select(resolved.config, key)) for key in keys}

@@ -1,4 +1,4 @@
-"""`memdet.plan`: what `memdet.train` would choose and need, with no GPU and no download."""
+"""`memdet.plan`: what `memdet.train` would choose and need. It takes no GPU, and downloads no weights."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from memdet.config.selection import PathOrName, Resolved, Selection
+from memdet.config.selection import PathOrName, Selection
 from memdet.config.settings import Settings
 from memdet.devices import ROCM_NOTE, find_device
 from memdet.distributed.launch import Machines
-from memdet.engine.job import Job
-from memdet.errors import ConfigError, DataError
-from memdet.jobs.architecture import implied_keys, set_keys
-from memdet.jobs.build import open_detectron2, open_job, resolve_selection
-from memdet.jobs.preset import PresetJob
+from memdet.errors import ConfigError
+from memdet.jobs.build import open_job
+from memdet.jobs.resolve import resolve
 from memdet.log import Collected, notes_to
 from memdet.memory.cards import Card, find_card, installed_card
 from memdet.planner.budget import Budget, budget_of, target_of_card
@@ -56,33 +54,35 @@ def plan(
     ranks = Machines(num_gpus).num_gpus
     selection = Selection(
         preset,
-        config_file,
-        recipe,
-        gpu,
-        data,
-        weights,
-        batch_size,
-        micro_batch,
-        overrides,
-        register,
-        epochs,
-        lr,
-        image_size,
-        device,
+        config_file=config_file,
+        recipe=recipe,
+        gpu=gpu,
+        data=data,
         val_data=val_data,
+        weights=weights,
+        batch_size=batch_size,
+        micro_batch=micro_batch,
+        overrides=overrides,
+        register=register,
+        epochs=epochs,
+        lr=lr,
+        image_size=image_size,
+        device=device,
     )
-    with notes_to(collected := Collected()):
-        resolved = resolve_selection(selection, for_real_data=True)
-        set_keys(resolved, implied_keys(resolved))
-        settings = Settings.of(resolved.config)
-        budget, job = _budget(settings), _open(resolved, objects)
-    found = make_plan(job, target_of_card(settings, budget.card), budget, ranks)
+    collected = Collected()
+    with notes_to(collected):
+        resolved = resolve(selection, "plan")
+        budget = _budget(resolved.settings)
+        job = open_job(resolved, objects)
+        job.plan_without_missing_data()
+    found = make_plan(job, target_of_card(job.settings, budget.card), budget, ranks)
     return replace(found, notes=[*collected.notes, *found.notes])
 
 
 def _budget(settings: Settings) -> Budget:
     """Take the card that was named, even beside a real one; else this machine's, the CPU if asked, or a usual card."""
-    if settings.gpu != "auto" and (named := find_card(settings.gpu)):
+    named = find_card(settings.gpu) if settings.gpu != "auto" else None
+    if named:
         return budget_of(settings, named)
     if settings.device != "cpu" and torch.cuda.is_available():
         present = installed_card(find_device(settings.device).index)
@@ -96,25 +96,3 @@ def _budget(settings: Settings) -> Budget:
         return Budget(usable_ram().free_bytes, "free RAM")
     logger.info("No GPU was found, so this is for %d GB. Name a card with --gpu, or set train.device=cpu.", ASSUMED_GB)
     return budget_of(settings, Card(f"{ASSUMED_GB} GB card", ASSUMED_GB * GIB))
-
-
-def _open(resolved: Resolved, objects: int | None) -> Job:
-    if resolved.is_detectron2:
-        job = open_detectron2(resolved, verify_images=False)
-        job.plan_without_missing_data()
-        if objects is not None:
-            job.objects = objects
-        return job
-    dataset = resolved.config.dataloader.get("dataset")
-    if dataset is not None and dataset.source is None:
-        return PresetJob(resolved, None, objects)
-    try:
-        job = open_job(resolved, verify_images=False)
-    except DataError:
-        if dataset is None or "dataloader.dataset.source" in resolved.explicit:
-            raise
-        logger.info("The config's data, %s, could not be read, so this plan goes without it.", dataset.source)
-        return PresetJob(resolved, None, objects)
-    if objects is not None:
-        job.objects = objects  # type: ignore[attr-defined]
-    return job

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from memdet.api.setup import config_as_yaml
+    from memdet.api.show_config import config_as_yaml
     from memdet.api.train import train
     from memdet.config.selection import Selection
 

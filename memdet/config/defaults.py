@@ -6,19 +6,24 @@ is still marked when a run starts is what nobody has set, and nothing else is ev
 """
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from memdet.models import FAMILIES, spec_class
+from memdet.models import FAMILIES, SPECS, model_class, spec_class
+
+if TYPE_CHECKING:  # listing the presets should not wait for torch
+    from memdet.models.spec import Spec
 
 # A mark is omegaconf's look-up of a key that no config has, with the value as the fallback.
 MARK = re.compile(r"\$\{oc\.select:_auto(?:_for_batch_(?P<batch>\d+))?,[^,]+\}")
+MARKED_GROUPS = ("model", "optimizer", "train", "dataloader.train.augmentation")
 
 QUERY_COUNTS = ("queries", "detection_tokens")  # these are sizes of weights, so only a new training run changes them
-# The model's arguments that follow the data, and all keys that take the word `auto` for their preset's marked default.
+# The model's arguments that follow the data.
 FOLLOW_THE_DATA = ("num_classes", "masks", "max_detections", "pre_nms_topk", "post_nms_topk", *QUERY_COUNTS)
+# The keys for which the word `auto` stands for their preset's marked default.
 DERIVED_KEYS = (*(f"model.{name}" for name in FOLLOW_THE_DATA), "optimizer.lr", "train.freeze_blocks")
 
 
@@ -26,73 +31,94 @@ def auto(value: float | list[int], batch: int | None = None) -> Any:
     """Mark a number, a switch or a list of numbers as a default. `batch` is the total batch that it was chosen for."""
     if isinstance(value, list):
         return [auto(item) for item in value]
-    name = "_auto" if batch is None else f"_auto_for_batch_{batch}"
-    return f"${{oc.select:{name},{value}}}"
+    if batch is None:
+        return f"${{oc.select:_auto,{value}}}"
+    return f"${{oc.select:_auto_for_batch_{batch},{value}}}"
 
 
-def mark_unchanged(target: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Mark a model's arguments that follow the data and only repeat its defaults, as `**ViTDetSpec().plain()` does."""
-    defaults = model_defaults(target)
-    unchanged = [name for name in defaults if name in arguments and arguments[name] == defaults[name]]
-    return arguments | {name: auto(defaults[name]) for name in unchanged}
+def spec_of(target: Any) -> "type[Spec] | None":
+    """Return the dataclass with the types and defaults of a model's arguments, or None if `target` has none."""
+    family = getattr(target, "family", None)  # asked by name, so that no torch is imported
+    if isinstance(family, str) and family in FAMILIES:
+        return spec_class(family)
+    return None
+
+
+def built_in_spec(target: Any) -> "type[Spec] | None":
+    """Do as `spec_of`, but only for memdet's own classes, which take exactly the fields of their spec."""
+    spec = spec_of(target)
+    if spec and target.family in SPECS and target is model_class(target.family):
+        return spec
+    return None
 
 
 def model_defaults(target: Any) -> dict[str, Any]:
     """Return the defaults of the arguments that follow the data; none if `target` is no model of memdet's."""
-    family = getattr(target, "family", None)
-    if not isinstance(family, str) or family not in FAMILIES:
+    spec = spec_of(target)
+    if spec is None:
         return {}
-    defaults = spec_class(family)().plain()
+    defaults = spec().plain()
     return {name: defaults[name] for name in FOLLOW_THE_DATA if name in defaults}
 
 
-def mark_group(group: DictConfig, names: list[str]) -> None:
+def mark_unchanged(target: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Mark a model's arguments that follow the data and only repeat its defaults, as `**ViTDetSpec().plain()` does."""
+    marked = dict(arguments)
+    for name, default in model_defaults(target).items():
+        if name in arguments and arguments[name] == default:
+            marked[name] = auto(default)
+    return marked
+
+
+def mark_group(group: DictConfig, names: Iterable[str]) -> None:
     """Mark those of `names` that hold numbers, switches or lists of them."""
     written = _as_written(group)
     for name in names:
         value: Any = written.get(name)
-        items = value if isinstance(value, list) else [value]
-        if all(isinstance(item, int | float) for item in items):
+        if all(isinstance(item, int | float) for item in _items_of(value)):
             group[name] = auto(value)
 
 
 def take_defaults(config: DictConfig) -> dict[str, int | None]:
     """Replace every mark with its value. Return the keys that had one, each with the batch that it was chosen for."""
-    defaults = {}
-    for key, written in _section_keys(config):
-        items = written if isinstance(written, list) else [written]
-        marks = [MARK.fullmatch(item) for item in items if isinstance(item, str)]
-        marks_found = [mark for mark in marks if mark]
-        if not marks_found:
+    defaults: dict[str, int | None] = {}
+    for key, written in _written_values(config):
+        items = _items_of(written)
+        marks = list(filter(None, map(_mark_in, items)))
+        if not marks:
             continue
         value = OmegaConf.select(config, key)
-        value = list(value) if isinstance(written, list) else value
+        if isinstance(written, list):
+            value = list(value)
         OmegaConf.update(config, key, value, merge=False)
-        if len(marks_found) == len(items):  # setting one number of a list sets the list
-            batch = marks_found[0]["batch"]
+        if len(marks) == len(items):  # setting one number of a list sets the list
+            batch = marks[0]["batch"]
             defaults[key] = int(batch) if batch else None
     return defaults
 
 
 def is_reference(group: DictConfig, name: str) -> bool:
     """Say whether a key follows another key. To omegaconf, a mark looks like that too."""
-    return OmegaConf.is_interpolation(group, name) and not MARK.fullmatch(_as_written(group)[name])
+    return OmegaConf.is_interpolation(group, name) and not _mark_in(_as_written(group)[name])
 
 
-def copy_default(config: DictConfig, preset: DictConfig, key: str) -> None:
-    """Give a key the preset's value, with its mark."""
-    section, name = key.split(".")
-    config[section][name] = _as_written(preset[section])[name]
+def _mark_in(written: Any) -> re.Match[str] | None:
+    return MARK.fullmatch(written) if isinstance(written, str) else None
 
 
-def _section_keys(config: DictConfig) -> Iterator[tuple[str, Any]]:
-    for section in ("model", "optimizer", "train", "dataloader.train.augmentation"):
-        group = OmegaConf.select(config, section)
-        for name, written in _as_written(group).items() if isinstance(group, DictConfig) else ():
-            yield f"{section}.{name}", written
+def _items_of(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _written_values(config: DictConfig) -> Iterator[tuple[str, Any]]:
+    for group_key in MARKED_GROUPS:
+        group = OmegaConf.select(config, group_key)
+        if isinstance(group, DictConfig):
+            for name, written in _as_written(group).items():
+                yield f"{group_key}.{name}", written
 
 
 def _as_written(group: DictConfig) -> dict[str, Any]:
-    """Return a group's content with its references left as text."""
+    """Return a group's content with its references and marks left as text."""
     content: Any = OmegaConf.to_container(group, resolve=False)
     return content

@@ -44,7 +44,7 @@ def not_a_lazy_config(path: Path) -> str:
             f"such as {example}. See docs/detectron2.md, or take a --preset."
         )
     if "_target_:" in text:
-        return f"{path} is the record of a run. Give the .py file or the preset that it was made from."
+        return f"{path} only lists a config's values. Give the .py file that made it, or a run's own config.yaml."
     return f"{path} is not a lazy config, which is a .py file. Start from a preset: see docs/configs.md."
 
 

@@ -1,116 +1,125 @@
-"""A switch is True or False, and a number is a number, wherever it was written.
+"""Checking the arguments of a config's lazy calls, wherever they were written.
 
-Python would take the text "no" for True, and a constructor rarely checks. So each argument of a config's lazy calls is
-compared with the kind of value that its function declares, by a default or an annotation.
+Python would take the text "no" for True, and a constructor rarely checks. So each argument is compared with its
+declared type. memdet's models and augmentations declare exact types, as fields. Of any other function only the kind of
+an argument is known, from its default or its annotation: a switch, a number, or a list of numbers.
 """
 
-import math
 import re
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
-from memdet.config.lazy import TARGET, annotations_of, arguments_of, target_of
-from memdet.data.augmentation.base import Flip
+from memdet.config.defaults import built_in_spec, spec_of
+from memdet.config.lazy import TARGET, annotations_of, arguments_of, groups_in, target_of, to_plain
 from memdet.errors import ConfigError
-from memdet.models import FAMILIES, spec_class
+from memdet.validation import checked, plain_fields
 
-SWITCH, NUMBER, NUMBERS = "True or False", "a number", "a list of numbers"
-ANNOTATED_KINDS = (
-    (bool, SWITCH),
-    (bool | None, SWITCH),
-    (Flip, SWITCH),
-    (int, NUMBER),
-    (float, NUMBER),
-    (Sequence[float], NUMBERS),
-)
-TAKE_AUTO = ("anchor_size", "horizontal_flip", "vertical_flip")
+NUMBERS = list[float]
+KINDS_BY_ANNOTATION = ((bool, bool), (bool | None, bool), (int, float), (float, float), (Sequence[float], NUMBERS))
 # Another library's switch or number may take words too, such as padding="same". But it never takes these.
 SWITCH_OR_NUMBER_AS_TEXT = re.compile(r"yes|no|on|off|true|false|y|n|[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def check_calls(node: Any, key: str = "") -> None:
-    """Check every lazy call in a config, and turn a switch's 0 or 1 into False or True."""
-    if isinstance(node, DictConfig):
-        names: list[Any] = list(node)
-        if TARGET in names:
-            _check_arguments(node, key)
-    elif isinstance(node, ListConfig):
-        names = list(range(len(node)))
-    else:
-        return
-    for name in names:
-        if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
-            check_calls(node[name], f"{key}.{name}".lstrip("."))
+def check_calls(node: Any, key: str) -> dict[str, bool]:
+    """Check every lazy call within `node`. Return the switches that were written as 0 or 1, by key."""
+    switches = {}
+    for group_key, group in groups_in(node, key):
+        if TARGET in group:
+            switches |= _check_arguments(group, group_key)
+    return switches
 
 
-def kind_of(value: Any) -> str | None:
+def why_unbuildable(model: DictConfig) -> str | None:
+    """Check how the arguments of one of memdet's own models go together, without building it."""
+    spec = built_in_spec(target_of(model))
+    if spec is None:
+        return None
+    arguments = to_plain(model)
+    del arguments[TARGET]
+    try:
+        spec.of(arguments)
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def exact_types(call: Any) -> dict[str, Any]:
+    """Return the types of a lazy call's arguments, where it calls one of memdet's models or augmentations."""
+    target = _target_if_found(call)
+    spec = spec_of(target)
+    if spec is not None:
+        types = dict(plain_fields(spec))
+        for name in types.keys() & spec.takes_auto:
+            types[name] = Literal["auto"] | types[name]
+        return types
+    if is_dataclass(target) and any(map(_is_ours, getattr(target, "__mro__", ()))):
+        return plain_fields(target)
+    return {}
+
+
+def kind_of(value: Any) -> Any:
+    """Return the type of a switch, of a number or of a list of numbers, and None for any other value."""
     if isinstance(value, bool):
-        return SWITCH
+        return bool
     if isinstance(value, Real):
-        return NUMBER
-    if _is_list(value) and len(value) and all(kind_of(item) == NUMBER for item in value):
+        return float
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    if is_list and len(value) and all(kind_of(item) is float for item in value):
         return NUMBERS
     return None
 
 
-def _check_arguments(call: DictConfig, key: str) -> None:
-    try:
-        target = target_of(call)
-    except (ImportError, AttributeError, ValueError):
-        return  # making the call will say what is missing
-    kinds = _declared_kinds(target)
-    is_model = getattr(target, "family", None) in list(FAMILIES)  # asked by name, so that no torch is imported
-    if is_model:
-        kinds = _declared_kinds(spec_class(target.family)) | kinds
-    is_known = _is_well_known(target)
+def _check_arguments(call: DictConfig, key: str) -> dict[str, bool]:
+    target = _target_if_found(call)
+    if target is None:
+        return {}
+    is_well_known = _is_ours(target) or str(getattr(target, "__module__", "")).startswith("torch.optim.")
 
-    for name, kind in kinds.items():
+    switches = {}
+    for name, kind in (_kinds(target) | exact_types(call)).items():
         # None is for the constructor to judge, and a reference that leads nowhere for whoever reads it.
         value = OmegaConf.select(call, name, throw_on_resolution_failure=False)
         if value is None or isinstance(value, DictConfig):
             continue
-        takes_auto = is_known and name in TAKE_AUTO
-        if kind == SWITCH and type(value) is int and value in (0, 1):
-            call[name] = bool(value)
-        elif isinstance(value, str) and value == "auto" and (takes_auto or not is_known):
-            continue
-        elif not _is_of_kind(value, kind) and (is_known or _is_mistaken_text(value)):
-            accepted = f"auto, or {kind}" if takes_auto else kind
-            raise ConfigError(f"{key}.{name} is {value!r}, but takes {accepted}.")
+        is_switch_as_number = type(value) is int and value in (0, 1) and (kind is bool or is_well_known)
+        if is_well_known or is_switch_as_number or _is_mistaken_text(value):
+            accepted = checked(kind, value, f"{key}.{name}")
+            if is_switch_as_number and isinstance(accepted, bool):
+                switches[f"{key}.{name}"] = accepted
+    return switches
 
 
-def _is_well_known(target: Any) -> bool:
-    """Say whether it is known exactly what the target takes: it is memdet's own, or one of torch's optimizers."""
-    return str(getattr(target, "__module__", "")).startswith(("memdet.", "torch.optim."))
-
-
-def _declared_kinds(target: Any) -> dict[str, str]:
-    defaults = arguments_of({TARGET: target})
+def _kinds(target: Any) -> dict[str, Any]:
     annotations = annotations_of(target)
     kinds = {}
-    for name, default in defaults.items():
+    for name, default in arguments_of({TARGET: target}).items():
         kind = kind_of(default) or _annotated_kind(annotations.get(name))
         if kind:
             kinds[name] = kind
     return kinds
 
 
-def _annotated_kind(annotation: Any) -> str | None:
-    return next((kind for known, kind in ANNOTATED_KINDS if annotation == known), None)
+def _annotated_kind(annotation: Any) -> Any:
+    for known, kind in KINDS_BY_ANNOTATION:
+        if annotation == known:
+            return kind
+    return None
 
 
-def _is_of_kind(value: Any, kind: str) -> bool:
-    if kind == NUMBERS:
-        return _is_list(value) and all(_is_of_kind(item, NUMBER) for item in value)
-    return kind_of(value) == kind and math.isfinite(value)
+def _target_if_found(call: Any) -> Any:
+    try:
+        return target_of(call)
+    except (ImportError, AttributeError, ValueError):
+        return None  # making the call will say what is missing
+
+
+def _is_ours(target: Any) -> bool:
+    return str(getattr(target, "__module__", "")).startswith("memdet.")
 
 
 def _is_mistaken_text(value: Any) -> bool:
     return isinstance(value, str) and bool(SWITCH_OR_NUMBER_AS_TEXT.fullmatch(value.strip()))
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)

@@ -7,7 +7,7 @@ import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, partial
@@ -103,6 +103,20 @@ def to_plain(node: Any) -> Any:
     if type(node).__repr__ is object.__repr__:
         return dotted_name(type(node))
     return dotted_name(node) if hasattr(node, "__qualname__") else node
+
+
+def groups_in(node: Any, key: str) -> Iterator[tuple[str, DictConfig]]:
+    """Yield every group of settings within `node`, itself included, with its key. References are not followed."""
+    if isinstance(node, DictConfig):
+        yield key, node
+        names: list[Any] = list(node)
+    elif isinstance(node, ListConfig):
+        names = list(range(len(node)))
+    else:
+        return
+    for name in names:
+        if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
+            yield from groups_in(node[name], f"{key}.{name}")
 
 
 def dotted_name(target: Any) -> str:

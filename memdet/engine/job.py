@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 
-from memdet.config.settings import Settings
+from memdet.config.draft import Resolved
 from memdet.distributed.comm import ALONE, Communicator
 from memdet.execution import Execution
 from memdet.models.protocol import Trainable
@@ -39,11 +38,17 @@ class Validation:
 
 
 class Job(ABC):
-    name: str
-    config: DictConfig  # complete: what comes from the data has been filled in
-    settings: Settings
     classes: list[str]
     comm: Communicator = ALONE  # set by training, before anything is built
+
+    def __init__(self, resolved: Resolved) -> None:
+        self.resolved = resolved
+        self.name = resolved.name
+        self.config = resolved.config  # complete, and read-only
+        self.settings = resolved.settings
+
+    def plan_without_missing_data(self) -> None:  # noqa: B027
+        """If the job reads data of its own and that is not at hand, prepare for a plan that goes without it."""
 
     @abstractmethod
     def build_model(self) -> Trainable:

@@ -17,6 +17,7 @@ from memdet.engine.optimizer import trained_parameters
 from memdet.engine.recovery import Recovery
 from memdet.engine.step import TrainStep
 from memdet.execution import MemorySettings
+from memdet.runs.migrate import upgrade_memory_settings
 
 Content = dict[str, Any]
 
@@ -95,8 +96,7 @@ class TrainState:
 
         A card's sums have no fixed order anyway, so it starts from its plan again, and may now have more memory free.
         """
-        later_settings = {"offload_gradients": False, "cuda_graphs": False}  # which an older checkpoint lacks
-        if later_settings | given == self._given() and self.train_step.target.device == "cpu":
+        if upgrade_memory_settings(given) == self._given() and self.train_step.target.device == "cpu":
             self.recovery.adopt(replace(self.planned, **reached))
 
     def _given(self) -> Content:

@@ -26,7 +26,7 @@ from memdet.inference.inputs import ImageSource, Input, input_of, inputs_of
 from memdet.inference.onnx_model import OnnxModel
 from memdet.inference.predictor import ImageResult, Predictor, Source
 from memdet.inference.result import Result
-from memdet.inference.tiles import tiling_for, usual_side
+from memdet.inference.tiles import tiling_for
 from memdet.memory.cards import installed_card
 from memdet.memory.limit import is_out_of_memory
 from memdet.models import model_class
@@ -34,6 +34,7 @@ from memdet.models.pretrained.classes import all_classes
 from memdet.models.pretrained.sources import FOLDER_FILES, Pretrained, UnreachableError, read_pretrained
 from memdet.models.protocol import DetectionModel
 from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES
+from memdet.runs.migrate import unstated_image_side
 from memdet.runs.own_class import find_own_class
 from memdet.runs.run import Run
 from memdet.runs.summary import DEFAULT_THRESHOLD, Summary, read_summaries
@@ -81,7 +82,9 @@ class Detector:
         card = installed_card(place.index) if self.model.device.type == "cuda" else None
         limit_bytes = card.usable_bytes if card else None
         self.predictor = Predictor(self.model, execution, tiling=tiling, antialias=antialias, limit_bytes=limit_bytes)
-        self._usual_side = usual_side(run) if run and tile_size is None and not self.predictor.tiling else None
+        self._usual_side = None  # the longer side of the images that the run was trained on
+        if run and tile_size is None and not self.predictor.tiling:
+            self._usual_side = run.description.image_side or unstated_image_side(run.folder)
 
     @classmethod
     def load(

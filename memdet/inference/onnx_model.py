@@ -17,7 +17,7 @@ from memdet.data.options import DEFAULTS, DatasetOptions
 from memdet.errors import ConfigError, DataError, InputError, MemdetError, WeightsError
 from memdet.execution import DeviceProfile, Execution
 from memdet.runs.description import RunDescription
-from memdet.runs.migrate import add_later_keys, unstated_rounding
+from memdet.runs.migrate import unstated_arguments, unstated_rounding, upgrade_onnx_dataset
 from memdet.runs.typed import as_typed
 from memdet.structures import BoxMasks, Instances, Sample
 
@@ -55,11 +55,11 @@ class OnnxModel:
             self._rounding = self._rule.get("keep_aspect_within", unstated_rounding(about["family"], self._rule))
             self.input_size(*self.largest_input())
             scoring, tiles = about.get("scoring", {}), about.get("tiles", {})
-            self.arguments: dict[str, Any] = scoring.get("arguments") or _first_arguments(path, outputs[1].shape[0])
+            self.arguments: dict[str, Any] = scoring.get("arguments") or unstated_arguments(path, outputs[1].shape[0])
             self.fingerprint = scoring.get("fingerprint")
             _require_types(about, self.arguments)
-            # Release 0.1.0 scaled each deep image by itself.
-            dataset = scoring.get("dataset", {}) | about.get("pixels", {"levels": "legacy"})
+            dataset = scoring.get("dataset", {}) | about.get("pixels", {})
+            upgrade_onnx_dataset(dataset, about.get("format_version", 1))
             self.description = RunDescription(
                 family=about["family"],
                 arguments=self.arguments,
@@ -67,7 +67,6 @@ class OnnxModel:
                 **{name: tiles.get(name) for name in ("image_side", "longest_object")},
                 config={"dataloader": {"dataset": dataset}, "train": {"tile_size": tiles.get("size")}},
             )
-            add_later_keys(self.description.config, about.get("format_version", 1), is_detectron2=True)
             DatasetOptions.of({name: value for name, value in dataset.items() if name in vars(DEFAULTS)})
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise WeightsError(f"{path}: its metadata is damaged ({error!r}). Export it again.") from error
@@ -175,12 +174,3 @@ def _open(path: Path, device: torch.device, may_use_cpu: bool) -> Any:
         return onnxruntime.InferenceSession(path, options, providers)
     except Exception as error:  # its errors share no base class
         raise WeightsError(f"{path} is damaged or was not copied whole: {error}") from error
-
-
-def _first_arguments(path: Path, rows: int) -> dict[str, Any]:
-    """Release 0.1.0 stored no least score. That of its presets is taken, of which only vitdet_s has a stem."""
-    import onnx
-
-    graph = onnx.load(path, "protobuf", load_external_data=False).graph
-    least = 0.01 if any(".stem." in weight.name for weight in graph.initializer) else 0.05
-    return {"max_detections": rows} | ({"score_threshold": least} if len(graph.input) == 2 else {})

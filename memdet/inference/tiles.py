@@ -16,13 +16,10 @@ from numpy.typing import NDArray
 
 from memdet.config.settings import LEAST_TILE_SIZE
 from memdet.data.annotations.masks import crop_to_rle
-from memdet.data.images.reading import ImageError, read_header
 from memdet.data.loading.tiles import Tiling, Window
 from memdet.errors import InputError
 from memdet.inference.prediction import in_model_input, paste_mask
 from memdet.runs.description import RunDescription
-from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
-from memdet.runs.run import Run
 from memdet.structures import Affine, EncodedMasks, Instances, MaskCrop, Size
 
 Boxes = NDArray[np.float64]  # (..., 4) x0, y0, x1, y1 in the image's pixels
@@ -51,17 +48,6 @@ def tiling_for(run: RunDescription | None, size: int | None) -> Tiling | None:
         return Tiling(size)
     # Larger tiles than in training may be for images of a higher resolution.
     return Tiling(size, run.longest_object * max(size / shown, 1))
-
-
-def usual_side(run: Run) -> int | None:
-    """Return the longer side of the run's images. In release 0.1.0 only its example shows it, if not shrunk."""
-    if run.description.image_side:
-        return run.description.image_side
-    try:
-        side = max(read_header(str(run.folder / EXAMPLE_FILE))[0])
-    except ImageError:
-        return None
-    return side if side < EXAMPLE_SIDE else None
 
 
 def places_in(height: int, width: int, tiling: Tiling) -> list[Place]:

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from memdet.config.draft import Resolved
 from memdet.config.lazy import instantiate, target_of
-from memdet.config.selection import Resolved
-from memdet.config.settings import Settings
 from memdet.data.annotations.records import Records
 from memdet.data.augmentation.base import BaseAugmentation, images_in_a_sample
 from memdet.data.augmentation.step_shape import enclosing_size, on_canvas, typical_sizes
@@ -23,7 +22,7 @@ from memdet.data.images.reading import ImageError
 from memdet.data.loading.bad_images import BadImages
 from memdet.data.loading.loader import choose_workers, train_batches
 from memdet.data.loading.tile_loader import decoding_bytes, loading_bytes
-from memdet.data.loading.tiles import densest_tile, longest_object, most_ignored
+from memdet.data.loading.tiles import longest_object, most_ignored
 from memdet.data.loading.workers import WORKER_BYTES
 from memdet.data.prepare import PreparedData, small_object_warning
 from memdet.engine.job import Job, Validation
@@ -31,8 +30,7 @@ from memdet.errors import ConfigError, DataError
 from memdet.evaluation.scoring import score
 from memdet.execution import Execution
 from memdet.inference.predictor import ImageResult, predict_records
-from memdet.jobs.auto_config import choose_tiling, epoch_length, follow_data
-from memdet.jobs.flips import build_augmentation
+from memdet.jobs.flips import mirrors_of
 from memdet.models.inputs import PATCH
 from memdet.models.protocol import DetectionModel, Trainable
 from memdet.report import Reporter
@@ -46,32 +44,42 @@ logger = logging.getLogger(__name__)
 
 
 class PresetJob(Job):
-    """Without `data` it can be planned, not trained. `objects` stands in for the densest image's count."""
+    """Without data it can be planned, but not trained. `objects` stands in for the densest image's count."""
 
-    def __init__(self, resolved: Resolved, data: PreparedData | None, objects: int | None = None) -> None:
-        self.name, self.config = resolved.name, resolved.config
-        self._data = data
-        self._bad_images = BadImages(skip=bool(data and data.options.skip_bad_images))
+    def __init__(self, resolved: Resolved, objects: int | None = None) -> None:
+        super().__init__(resolved)
+        data = self._data = resolved.data
         self.classes = list(data.classes) if data else []
-        self.augmentation = build_augmentation(self.config.dataloader.train.augmentation, data)
-        self.tiling, most_objects = None, TYPICAL_OBJECTS
-        if data:
-            self.tiling = choose_tiling(self.config, data, self.augmentation.largest_output())
-            most_objects = data.most_objects
-            if self.tiling:
-                most_objects = max(densest_tile(records, self.tiling) for records in data.splits.values())
-            follow_data(self.config, data, resolved.auto, self.tiling, most_objects)
-        self.objects = most_objects if objects is None else objects
-        self.settings = Settings.of(self.config)
+        self.tiling = resolved.tiling
+        if objects is not None:
+            self.objects = objects
+        elif resolved.most_objects is not None:
+            self.objects = resolved.most_objects
+        else:
+            self.objects = TYPICAL_OBJECTS
+        self._bad_images = BadImages(skip=bool(data and data.options.skip_bad_images))
+
+        self.augmentation = instantiate(self.config.dataloader.train.augmentation)
+        if isinstance(self.augmentation, BaseAugmentation):
+            self.augmentation = replace(self.augmentation, **self._facts_for_augmentation())
         if images_in_a_sample(self.augmentation) > 1:
             logger.info("A mosaic joins four images, so memory is planned for four times the most objects.")
-        if isinstance(self.augmentation, BaseAugmentation) and self.augmentation.extra is not None:
-            limits: dict[str, Any] = {"most_objects": self._sample_objects, "class_count": len(self.classes)}
-            self.augmentation = replace(self.augmentation, **limits)
-        if isinstance(self.augmentation, BaseAugmentation) and data and self.settings.one_shape:
-            sizes = data.splits["train"].sizes
-            shown_sizes = np.minimum(sizes, self.tiling.size) if self.tiling else sizes
-            self.augmentation = replace(self.augmentation, step_sizes=typical_sizes(shown_sizes))
+
+    def _facts_for_augmentation(self) -> dict[str, Any]:
+        """Return the fields of one of memdet's augmentations that are no settings, but come from the data."""
+        facts: dict[str, Any] = {}
+        if self.augmentation.extra is not None:
+            facts["most_objects"] = self._sample_objects
+            facts["class_count"] = len(self.classes)
+        if self._data is None:
+            return facts
+        facts["mirrors"] = mirrors_of(self.config.dataloader.train.augmentation, self.classes)
+        if self.settings.one_shape:
+            sizes = self._data.splits["train"].sizes  # (images, 2), height and width
+            if self.tiling:
+                sizes = np.minimum(sizes, self.tiling.size)
+            facts["step_sizes"] = typical_sizes(sizes)
+        return facts
 
     @property
     def data(self) -> PreparedData:
@@ -80,7 +88,8 @@ class PresetJob(Job):
 
     @cached_property
     def steps_per_epoch(self) -> float:
-        return epoch_length(self.data, self.tiling) / self.settings.total_batch_size
+        assert self.resolved.epoch_length is not None, "this job was opened for planning alone"
+        return self.resolved.epoch_length / self.settings.total_batch_size
 
     def loading_bytes(self) -> tuple[int, int]:
         if not self.tiling:
@@ -249,7 +258,7 @@ class PresetJob(Job):
     def _describe_tiles(self) -> str:
         if not self.tiling:
             return "none: whole images"
-        return f"{self.tiling.size} pixels of the image, {epoch_length(self.data, self.tiling):,} in an epoch"
+        return f"{self.tiling.size} pixels of the image, {self.resolved.epoch_length:,} in an epoch"
 
     @property
     def _sample_objects(self) -> int:

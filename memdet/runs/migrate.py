@@ -1,7 +1,21 @@
-"""Bringing the config of an earlier format's run up to today's, so that the run goes on as it was."""
+"""All that exists only for the runs and the ONNX files that earlier releases wrote.
 
-from collections.abc import Mapping
+Releases 0.1.0 and 0.2.0 wrote format 1. Such a run opens, predicts as it did, and resumes with the splits, classes and
+pixels that it had. A stored config is plain data here: dicts and lists.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+
+from memdet.data.augmentation.base import OPTIONAL_KEYS
+from memdet.data.images.reading import ImageError, read_header
+from memdet.data.options import DEFAULTS, PREFIX
+from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
+
+AUGMENTATION = "dataloader.train.augmentation"
 
 # The keys that format 1 lacks, each with the value that gives what its runs did. New runs have other defaults.
 FORMAT_1_VALUES: dict[str, Any] = {
@@ -11,26 +25,47 @@ FORMAT_1_VALUES: dict[str, Any] = {
     "dataloader.dataset.literal_labels": True,
     "dataloader.dataset.group_copies": False,
 }
+# Of those, the keys that hold only for the run's own data. Other data is read as its labels were meant.
+FOR_ITS_OWN_DATA = ("dataloader.dataset.literal_labels",)
+# How release 0.1.0 scaled deep pixels, found splits and named classes. Release 0.2.0 stored each of these as `legacy`.
+FIRST_RELEASE_RULES = {"levels": "legacy", "splits": "legacy", "class_list": "legacy"}
+# The defaults of vitdet_s that were tuned anew when it got model.class_pool.
+RETUNED_KEYS = ("optimizer.params.backbone_factor",)
 
 
-def add_later_keys(config: dict[str, Any], format_version: int, is_detectron2: bool = False) -> None:
-    """Give a stored config, in place, the keys that its format did not have.
+# A run's config.yaml.
 
-    In detectron2's config, or an ONNX file's, only the way of reading the dataset is memdet's.
-    """
-    if format_version > 1:
-        return
+
+def upgrade_config(config: dict[str, Any], format_version: int, is_detectron2: bool) -> None:
+    """Give a run's stored config, in place, today's keys and words."""
+    dataset = _group(config, "dataloader.dataset")
+    if format_version == 1:
+        _add_format_1_values(config, only_dataset=is_detectron2)
+        _keep_augmentation(_group(config, AUGMENTATION))
+    if dataset and not is_detectron2:  # detectron2's own mapper reads the pixels
+        _name_first_release_rules(dataset, where_missing=FIRST_RELEASE_RULES)
+    if dataset:
+        for name, default in asdict(DEFAULTS).items():
+            dataset.setdefault(name, default)
+    _group(config, "train").setdefault("tile_size", None)
+
+
+def _add_format_1_values(config: dict[str, Any], only_dataset: bool) -> None:
     for key, value in FORMAT_1_VALUES.items():
-        if key.startswith("dataloader.dataset.") or not is_detectron2:
-            group, name = _locate(config, key)
-            group.setdefault(name, value)
-    _keep_flips(config)
-    _keep_mosaic(config)
+        if key.startswith(PREFIX) or not only_dataset:
+            group_key, _, name = key.rpartition(".")
+            _group(config, group_key).setdefault(name, value)
 
 
-def _keep_flips(config: dict[str, Any]) -> None:
+def _name_first_release_rules(dataset: dict[str, Any], where_missing: Collection[str]) -> None:
+    for name, rule in FIRST_RELEASE_RULES.items():
+        is_unstated = name in where_missing and name not in dataset
+        if is_unstated or dataset.get(name) == "legacy":
+            dataset[name] = rule
+
+
+def _keep_augmentation(augmentation: dict[str, Any]) -> None:
     """Format 1 flipped horizontally unless told not to, took any text for True, and never swapped classes."""
-    augmentation, _ = _locate(config, "dataloader.train.augmentation.horizontal_flip")
     is_a_subclass = "mosaic" in augmentation  # of one of memdet's, which all got this key
     if is_a_subclass or str(augmentation.get("_target_")).startswith("memdet."):
         augmentation.setdefault("horizontal_flip", True)
@@ -38,41 +73,138 @@ def _keep_flips(config: dict[str, Any]) -> None:
         if augmentation.get(f"{axis}_flip"):
             augmentation[f"{axis}_flip"] = True
             augmentation.setdefault(f"{axis}_pairs", {})
+    if isinstance(augmentation.get("mosaic"), bool):  # it took True and False for the shares 1 and 0
+        augmentation["mosaic"] = float(augmentation["mosaic"])
 
 
-def _keep_mosaic(config: dict[str, Any]) -> None:
-    """Format 1 took True and False for the shares 1 and 0."""
-    augmentation, name = _locate(config, "dataloader.train.augmentation.mosaic")
-    if isinstance(augmentation.get(name), bool):
-        augmentation[name] = float(augmentation[name])
+# Resuming with the preset or the config file named again, whose defaults may have changed since.
 
 
-def was_given_8_bits(config: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> bool:
-    """Format 1's planner could take 8-bit state for `auto`, which only the checkpoint shows."""
-    train, name = _locate(config, "train.optimizer_state")
-    return bool(checkpoint["optimizer_state"] == "8bit" and train.get(name, "auto") == "auto")
-
-
-def unstated_rounding(family: str, preprocessing: Mapping[str, Any]) -> int | None:
-    """Format 1's ONNX files of fixed shape do not say whether the run kept proportions, nor within how many pixels."""
-    is_square = preprocessing["height"] == preprocessing["width"]  # as RF-DETR is, unless it keeps them
-    return {"yolos": 8, "detr": 1, "rfdetr": None if is_square else 16}.get(family)
-
-
-def earlier_ways(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys in which a run keeps to format 1. They hold even if its preset or config file is named again."""
+def earlier_ways(config: Mapping[str, Any], is_its_own_data: bool, only_dataset: bool) -> dict[str, Any]:
+    """Return the keys in which a run keeps to format 1. They stay when its record is written again as format 2."""
     kept = {}
     for key, value in FORMAT_1_VALUES.items():
-        group, name = _locate(config, key)
-        if name in group and group[name] == value:
+        applies = (is_its_own_data or key not in FOR_ITS_OWN_DATA) and (key.startswith(PREFIX) or not only_dataset)
+        if applies and value_of(config, key) == value:
             kept[key] = value
     return kept
 
 
-def _locate(config: Mapping[str, Any], key: str) -> tuple[dict[str, Any], str]:
-    """Return the group that holds a dotted key, and the key's name in it. A missing group gives an empty stand-in."""
-    *groups, name = key.split(".")
-    node: Any = config
-    for group in groups:
-        node = node[group] if isinstance(node.get(group), dict) else {}
-    return node, name
+def earlier_defaults(
+    config: Mapping[str, Any], now: Callable[[str], Any], default_of: Callable[[str, str], Any]
+) -> dict[str, Any]:
+    """A `vitdet_s` from before `model.class_pool` goes on without it, and with the recipe that it had.
+
+    `now` gives a key's value in this command's config, and `default_of` gives it in a preset.
+    """
+    if value_of(config, "model.class_pool") or not now("model.class_pool"):
+        return {}
+    kept: dict[str, Any] = {"model.class_pool": 0}
+    for key in RETUNED_KEYS:
+        stored = value_of(config, key)
+        if stored is not None and now(key) == default_of("vitdet_s", key):
+            kept[key] = stored
+    return kept
+
+
+def rescaled_for_batch(config: Mapping[str, Any], now: Callable[[str], Any], own_batch: Any) -> dict[str, Any]:
+    """Format 1 fitted even a config file's own rate and steps to --batch-size. Return those of a run where it did.
+
+    `own_batch` is the config file's total batch.
+    """
+    batch = now("dataloader.train.total_batch_size")
+    if not isinstance(own_batch, int) or own_batch < 1 or batch == own_batch:
+        return {}
+    rescaled = {"optimizer.lr": now("optimizer.lr") * (batch / own_batch) ** 0.5}
+    if now("train.max_iter") is not None:
+        rescaled["train.max_iter"] = max(round(now("train.max_iter") * own_batch / batch), 1)
+
+    kept = {}
+    for key, value in rescaled.items():
+        stored = value_of(config, key)
+        if isinstance(stored, int | float) and math.isclose(stored, value):
+            kept[key] = stored
+    return kept
+
+
+def with_later_keys(stored: dict[str, Any], now: dict[str, Any], explicit: Collection[str]) -> tuple[dict, dict]:
+    """Return both configs, by dotted key, without the differences that come only of keys that were added since.
+
+    The defaults of such keys leave a run as it was. `explicit` has the keys that the command sets.
+    """
+    unset = {f"{AUGMENTATION}.{name}": default for name, default in OPTIONAL_KEYS.items()}
+    later = {}
+    for key, value in now.items():
+        if key not in stored and key not in explicit and key.startswith(("train.", "model.", PREFIX)):
+            later[key] = value
+    return unset | later | stored, unset | now
+
+
+# Checkpoints and other files of a run.
+
+
+def was_given_8_bits(config: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> bool:
+    """Format 1's planner could take 8-bit state for `auto`, which only the checkpoint shows."""
+    was_left_open = value_of(config, "train.optimizer_state") in (None, "auto")
+    return was_left_open and checkpoint["optimizer_state"] == "8bit"
+
+
+def upgrade_memory_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the memory settings in a checkpoint those that its release did not have."""
+    return {"offload_gradients": False, "cuda_graphs": False, **stored}
+
+
+def unstated_image_side(folder: Path) -> int | None:
+    """Release 0.1.0 did not record the size of its images. Its example shows it, unless that was shrunk."""
+    try:
+        side = max(read_header(str(folder / EXAMPLE_FILE))[0])
+    except ImageError:
+        return None
+    return side if side < EXAMPLE_SIDE else None
+
+
+# ONNX files.
+
+
+def upgrade_onnx_dataset(dataset: dict[str, Any], format_version: int) -> None:
+    """Give the dataset's keys in an ONNX file's metadata, in place, today's keys and words."""
+    _name_first_release_rules(dataset, where_missing=["levels"])
+    if format_version == 1:
+        _add_format_1_values({"dataloader": {"dataset": dataset}}, only_dataset=True)
+
+
+def unstated_rounding(family: str, preprocessing: Mapping[str, Any]) -> int | None:
+    """Format 1's ONNX files of fixed shape do not say whether the run kept proportions, nor within how many pixels."""
+    if family == "rfdetr":
+        is_stretched = preprocessing["height"] == preprocessing["width"]
+        return None if is_stretched else 16
+    return {"yolos": 8, "detr": 1}.get(family)
+
+
+def unstated_arguments(path: Path, rows: int) -> dict[str, Any]:
+    """Release 0.1.0 stored no arguments in an ONNX file, whose outputs have `rows` detections. Take its presets'."""
+    import onnx
+
+    graph = onnx.load(path, "protobuf", load_external_data=False).graph
+    arguments: dict[str, Any] = {"max_detections": rows}
+    is_vitdet = len(graph.input) == 2
+    if is_vitdet:
+        is_vitdet_s = any(".stem." in weight.name for weight in graph.initializer)
+        arguments["score_threshold"] = 0.01 if is_vitdet_s else 0.05
+    return arguments
+
+
+def value_of(config: Mapping[str, Any], key: str) -> Any:
+    """Return the value of a dotted key in a stored config, or None if it has no such key."""
+    group_key, _, name = key.rpartition(".")
+    return _group(config, group_key).get(name)
+
+
+def _group(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Return the group with this dotted key. A missing group gives an empty stand-in."""
+    group: Any = config
+    for name in key.split("."):
+        group = group.get(name)
+        if not isinstance(group, dict):
+            return {}
+    return group

@@ -12,7 +12,8 @@ from memdet.cli import COMMANDS, main
 from memdet.cli.train import COMMON_OVERRIDES
 from memdet.config import load_preset
 from memdet.config.lazy import to_plain
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
+from memdet.jobs.resolve import resolve
 from memdet.models import FAMILIES
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "train.py"

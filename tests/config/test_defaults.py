@@ -9,14 +9,13 @@ import torch
 import yaml
 
 import memdet
-from memdet.api.setup import config_as_yaml
+from memdet.api.show_config import config_as_yaml
 from memdet.config import PRESETS, instantiate, load_preset
 from memdet.config.lazy import to_plain
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.prepare import prepare_data
 from memdet.errors import ConfigError
-from memdet.jobs.architecture import implied_keys, set_keys
-from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 
 FLIP = "dataloader.train.augmentation.horizontal_flip"
 
@@ -48,9 +47,7 @@ def written(request, tmp_path):
 
 
 def settled(selection, data, keys):
-    resolved = resolve(selection)
-    set_keys(resolved, implied_keys(resolved))
-    config = to_plain(PresetJob(resolved, data).config)
+    config = to_plain(resolve(selection, data=data).config)
     return {key: config[key.split(".")[0]][key.split(".")[1]] for key in keys}
 
 
@@ -134,6 +131,7 @@ def test_a_presets_rate_is_for_its_own_batch(preset):
     recipes = ["finetune"] + (["coco"] if preset not in ("demo", "vitdet_s") and "rfdetr" not in preset else [])
     for recipe in recipes:
         config = load_preset(preset, recipe)
+        config.dataloader.dataset.source = None
         quadrupled = resolve(Selection(config, batch_size=4 * config.dataloader.train.total_batch_size)).config
         assert quadrupled.optimizer.lr == pytest.approx(2 * config.optimizer.lr)
 

@@ -9,9 +9,9 @@ import pytest
 
 import memdet
 from memdet.cli import main
-from memdet.config.selection import Selection, resolve
-from memdet.config.settings import Settings
+from memdet.config.selection import Selection
 from memdet.errors import ConfigError
+from memdet.jobs.resolve import resolve
 
 THEIRS = """
 import torch
@@ -72,7 +72,7 @@ def fake_detectron2(tmp_path, monkeypatch):
 
 def test_their_values_are_kept_and_another_batch_rescales_nothing(theirs, notes):
     resolved = theirs(batch_size=4, gpu=12)
-    settings = Settings.of(resolved.config)
+    settings = resolved.settings
     assert (settings.total_batch_size, settings.max_iter, resolved.config.optimizer.lr) == (4, 90000, 0.02)
     assert (settings.amp, settings.device, settings.init_checkpoint) == (False, "cuda", "none")
     assert (settings.eval_period, settings.checkpoint_period, settings.checkpoints_kept) == (5000, 500, 100)
@@ -153,7 +153,7 @@ def test_a_registration_file_runs_once_and_reaches_the_modules_beside_it(tmp_pat
     (tmp_path / "counted_runs.py").write_text("runs = []", encoding="utf-8")
     (tmp_path / "mine.py").write_text("import counted_runs\ncounted_runs.runs.append(1)", encoding="utf-8")
     for _ in range(2):
-        resolve(Selection("demo", register=tmp_path / "mine.py"))
+        resolve(Selection("vitdet_s", register=tmp_path / "mine.py"))
     assert sys.modules.pop("counted_runs").runs == [1]
     with pytest.raises(ConfigError, match=r"--register takes a \.py file"):
         resolve(Selection("demo", register=tmp_path / "gone.py"))

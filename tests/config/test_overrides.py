@@ -1,14 +1,19 @@
 import re
+from unittest.mock import patch
 
 import pytest
 
+from memdet.config import load_preset
 from memdet.config.lazy import to_plain
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.errors import ConfigError
+from memdet.jobs.resolve import resolve
+from memdet.jobs.resolve.reading import DataReader
 
 
 def config_of(*overrides, **flags):
-    return resolve(Selection("vitdet_s", overrides=overrides, **flags)).config
+    with patch.object(DataReader, "for_draft", return_value=None):  # the paths that these tests name do not exist
+        return resolve(Selection("vitdet_s", overrides=overrides, **flags)).config
 
 
 @pytest.mark.parametrize(
@@ -36,10 +41,11 @@ def test_classes_that_are_no_list_or_map_of_names_are_refused(text):
 
 
 def test_a_map_of_classes_replaces_the_configs_own_even_in_a_config_from_before_the_key():
-    config = config_of("dataloader.dataset.classes={a: b}")
+    config = load_preset("vitdet_s")
+    config.dataloader.dataset.classes = {"a": "b"}
     del config.dataloader.dataset["encoding"]
-    selection = Selection(overrides={"dataloader.dataset.classes": {"c": None}, "dataloader.dataset.encoding": "gbk"})
-    dataset = resolve(selection, base=("run", config)).config.dataloader.dataset
+    overrides = {"dataloader.dataset.classes": {"c": None}, "dataloader.dataset.encoding": "gbk"}
+    dataset = resolve(Selection(config, overrides=overrides)).config.dataloader.dataset
     assert (dataset.classes, dataset.encoding) == ({"c": None}, "gbk")
 
 

@@ -14,7 +14,7 @@ from saved_runs import photo
 
 import memdet
 from memdet.cli import main
-from memdet.jobs.stored_config import stored_config
+from memdet.jobs.resolve.record import stored_config
 from memdet.runs.description import RunDescription
 
 pytestmark = pytest.mark.filterwarnings("ignore:register_new_resolver")  # the only name that omegaconf 2.3 has

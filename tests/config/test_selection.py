@@ -5,9 +5,9 @@ import tiny
 import torch
 
 from memdet.config import PRESETS, instantiate, load_preset
-from memdet.config.selection import Selection, resolve
-from memdet.config.settings import Settings
+from memdet.config.selection import Selection
 from memdet.errors import ConfigError
+from memdet.jobs.resolve import resolve
 
 PUBLISHED_MILLIONS = {
     **dict(vitdet_b=111, vitdet_l=331, vitdet_h=661, cascade_vitdet_b=141, cascade_vitdet_l=361, cascade_vitdet_h=691),
@@ -42,14 +42,14 @@ def test_every_preset_builds_with_its_published_size(preset):
     ],
 )
 def test_the_published_recipe_is_one_flag_away(preset, batch, rate, length):
-    config = resolved(preset=preset, recipe="coco").config
-    settings = Settings.of(config)
+    result = resolved(preset=preset, recipe="coco")
+    config, settings = result.config, result.settings
     assert (settings.total_batch_size, config.optimizer.lr) == (batch, rate)
     assert (settings.max_iter or settings.epochs, settings.init_checkpoint) == (length, "backbone")
 
 
 def test_a_tier_in_the_name_is_the_gpu_flag():
-    assert Settings.of(resolved(preset="vitdet_b_12gb").config) == Settings.of(resolved(gpu=12).config)
+    assert resolved(preset="vitdet_b_12gb").settings == resolved(gpu=12).settings
     with pytest.raises(ConfigError, match="--gpu 12"):
         resolved(preset="vitdet_b_12gb", gpu="24")
 
@@ -57,7 +57,7 @@ def test_a_tier_in_the_name_is_the_gpu_flag():
 def test_a_smaller_batch_keeps_the_epochs_scales_the_rate_and_points_to_the_micro_batch(notes):
     result = resolved("dataloader.train.total_batch_size=16", recipe="coco")
     assert (result.config.train.max_iter, result.config.optimizer.lr) == (4 * 184_375, pytest.approx(5e-5))
-    assert "--micro-batch 16" in notes[-1]
+    assert any("--micro-batch 16" in note for note in notes)
 
 
 def test_an_explicit_length_or_rate_wins_over_the_batch_rule():
@@ -66,7 +66,7 @@ def test_an_explicit_length_or_rate_wins_over_the_batch_rule():
 
 
 def test_epochs_replace_a_presets_max_iter():
-    settings = Settings.of(resolved("train.epochs=2.5", recipe="coco").config)
+    settings = resolved("train.epochs=2.5", recipe="coco").settings
     assert (settings.max_iter, settings.epochs) == (None, 2.5)
 
 
@@ -91,7 +91,7 @@ def test_the_image_size_reaches_the_model_and_the_augmentation():
     ],
 )
 def test_values_are_read_as_people_type_them(override, field, value):
-    assert getattr(Settings.of(resolved(override).config), field) == value
+    assert getattr(resolved(override).settings, field) == value
 
 
 @pytest.mark.parametrize(

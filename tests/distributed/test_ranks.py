@@ -16,13 +16,15 @@ from run_checks import before_call, float64, killed_at, metrics, output_of, pyth
 
 import memdet
 from memdet.api import setup
+from memdet.api.ranks import open_same_job
 from memdet.cli import main
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.devices import choose_device
 from memdet.distributed.comm import ALONE, Communicator
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, DataError, MemdetError
 from memdet.jobs import preset
+from memdet.jobs.resolve import resolve
 
 RECIPE = {
     "dataloader.train.total_batch_size": 5,
@@ -163,7 +165,7 @@ def test_8_bit_state_that_only_one_rank_asks_for_is_refused(selection, tmp_path,
         return described
 
     def build_job(state):
-        return setup.build_job(resolve(Selection(**selection(tmp_path, {"train.optimizer_state": state}))), ALONE)
+        return open_same_job(resolve(Selection(**selection(tmp_path, {"train.optimizer_state": state}))), ALONE)
 
     monkeypatch.setattr(Communicator, "all_gather", all_gather)
     build_job("8bit")

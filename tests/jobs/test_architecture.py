@@ -5,15 +5,14 @@ import pytest
 import tiny
 import torch
 import yaml
-from run_checks import assert_identical, killed_at
+from run_checks import assert_identical, keys_from_weights, killed_at
 from safetensors.torch import load_file
 
 import memdet
 from memdet.config.selection import Selection
 from memdet.engine.step import TrainStep
 from memdet.errors import WeightsError
-from memdet.jobs.architecture import implied_keys
-from memdet.jobs.build import resolve_selection
+from memdet.jobs.resolve import resolve
 from memdet.models.exporting import exporter_for
 
 
@@ -39,8 +38,8 @@ def stored(folder):
 
 
 def chosen(weights, preset=None, overrides=()):
-    resolved = resolve_selection(Selection(preset, weights=weights, overrides=overrides))
-    return resolved.name, implied_keys(resolved)
+    resolved = resolve(Selection(preset, weights=weights, overrides=overrides))
+    return resolved.name, keys_from_weights(resolved)
 
 
 def test_with_no_preset_a_run_gives_its_model_input_size_and_weights_to_the_next(first, data, tmp_path):
@@ -191,7 +190,7 @@ def test_the_depth_of_detrs_encoder_leaves_its_resnet_frozen_as_it_was(layers, t
     (tmp_path / "model.safetensors").touch()
     name, keys = chosen(tmp_path)
     assert (name, keys["model.depth"]) == ("detr_r50", layers) and "train.freeze_blocks" not in keys
-    assert resolve_selection(Selection(name, overrides={"model.depth": layers})).config.train.freeze_blocks == 1
+    assert resolve(Selection(name, overrides={"model.depth": layers})).config.train.freeze_blocks == 1
 
 
 @pytest.mark.parametrize("has_config", [True, False])

@@ -15,11 +15,12 @@ import memdet
 from memdet.cli import main
 from memdet.config import LazyCall as L
 from memdet.config.presets import PRESETS
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError
 from memdet.jobs.build import open_job
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 
 ROOT, KEYS = Path(__file__).parents[2], "dataloader.train.augmentation."
 OLD_CONFIG = ROOT / "tests/released/user_config.py"
@@ -52,7 +53,7 @@ def config_with(folder, code):
 )
 def test_every_config_takes_the_keys_and_the_plan_counts_a_mosaics_objects(choice):
     values = {"extra": v2.RandomInvert(), "mosaic": 0.5, "rotation": 5, "quarter_turns": True}
-    job = PresetJob(resolve(Selection(**choice, overrides={KEYS + k: v for k, v in values.items()})), None, objects=7)
+    job = PresetJob(resolve(Selection(**choice, overrides={KEYS + k: v for k, v in values.items()})), objects=7)
     assert {name: getattr(job.augmentation, name) for name in values} == values
     assert len(job.worst_samples(1)[0].instances) == job.augmentation.most_objects == 28
 

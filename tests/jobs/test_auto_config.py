@@ -5,9 +5,10 @@ import tiny
 import yaml
 
 import memdet
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.prepare import prepare_data
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 
 
 def squares(name, sides):
@@ -31,14 +32,15 @@ def squares(name, sides):
     ],
 )
 def test_anchors_start_at_the_smallest_objects(sides, overrides, expected, request):
-    job = PresetJob(resolve(Selection("vitdet_s", overrides=overrides)), squares(request.node.name, sides))
+    job = PresetJob(resolve(Selection("vitdet_s", overrides=overrides), data=squares(request.node.name, sides)))
     assert job.config.model.anchor_size == expected
 
 
 def test_pretrained_heads_keep_their_anchors_unless_asked(request, notes):
     data = squares(request.node.name, (40, 100))
     jobs = [
-        PresetJob(resolve(Selection("vitdet_b", overrides=asked)), data) for asked in ([], ["model.anchor_size=auto"])
+        PresetJob(resolve(Selection("vitdet_b", overrides=asked), data=data))
+        for asked in ([], ["model.anchor_size=auto"])
     ]
     assert [job.config.model.anchor_size for job in jobs] == [32, 40 * 1024 // 1280]
     assert "".join(notes).count("model.anchor_size") == 1
@@ -47,13 +49,13 @@ def test_pretrained_heads_keep_their_anchors_unless_asked(request, notes):
 def test_vitdet_s_mirrors_only_where_no_class_can_be_taken_for_another(request, tmp_path):
     one, three = squares(request.node.name, (40,)), prepare_data(tiny.scenes(tmp_path))
     cases = (one, []), (three, []), (three, ["dataloader.train.augmentation.horizontal_flip=True"])
-    jobs = [PresetJob(resolve(Selection("vitdet_s", overrides=asked)), data) for data, asked in cases]
+    jobs = [PresetJob(resolve(Selection("vitdet_s", overrides=asked), data=data)) for data, asked in cases]
     assert [job.augmentation.horizontal_flip for job in jobs] == [True, False, True]
 
 
 def test_crowded_data_raises_the_caps_on_detections_and_proposals_together(tmp_path):
     crowded = replace(prepare_data(tiny.scenes(tmp_path)), most_objects=800)
-    model = PresetJob(resolve(Selection("vitdet_s")), crowded).config.model
+    model = PresetJob(resolve(Selection("vitdet_s"), data=crowded)).config.model
     assert (model.max_detections, min(model.post_nms_topk), min(model.pre_nms_topk)) == (1000, 2000, 2000)
 
 
@@ -62,16 +64,13 @@ def test_the_epoch_and_the_cap_on_detections_follow_the_tiles(request):
     objects = [{"bbox": box, "bbox_mode": 0, "category_id": 0} for box in boxes]
     records = [{"file_name": f"{n}.jpg", "width": 6400, "height": 3200, "annotations": objects} for n in range(5)]
     memdet.register_dataset(request.node.name, lambda: records)
-    job = PresetJob(resolve(Selection("vitdet_s")), prepare_data(request.node.name, verify_images=False))
+    job = PresetJob(resolve(Selection("vitdet_s"), data=prepare_data(request.node.name, verify_images=False)))
     assert (job.settings.tile_size, job.objects, job.config.model.max_detections) == (640, 16, 100)
     assert job.steps_per_epoch == 4 * 10 * 5 / 2 == job.settings.max_iter / 24
     assert len(job.worst_samples(1)[0].ignored) == 16
 
 
-def test_a_config_without_the_key_and_the_published_recipes_keep_whole_images():
-    config = resolve(Selection("vitdet_s")).config
-    del config.train.tile_size
-    assert resolve(Selection(), base=("old", config)).config.train.tile_size is None
+def test_the_published_recipes_keep_whole_images():
     assert resolve(Selection("vitdet_b", recipe="coco")).config.train.tile_size is None
 
 

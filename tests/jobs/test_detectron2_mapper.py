@@ -2,12 +2,12 @@
 
 import pytest
 
-from memdet.api.setup import _fixed_keys
 from memdet.config.detectron2 import AUGMENTATIONS
+from memdet.config.draft import Draft
 from memdet.config.lazy import as_config
-from memdet.config.selection import Resolved
 from memdet.errors import ConfigError
-from memdet.jobs.detectron2.mapper import drop_class_changing_flips, refuse_clipped_pixels
+from memdet.jobs.detectron2.mapper import class_changing_flips, refuse_clipped_pixels
+from memdet.jobs.resolve.from_run import StoredRun, close_keys
 from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
 
 ACROSS = {"_target_": "detectron2.data.transforms.RandomFlip", "horizontal": True}
@@ -28,21 +28,21 @@ def config_with(mapper):
         (["thumbs_up", "thumbs_down"], [ACROSS, RESIZE]),
     ],
 )
-def test_a_flip_that_would_change_a_class_is_left_out(classes, kept):
+def test_a_flip_that_would_change_a_class_is_left_out(classes, kept, notes):
     config = config_with("detectron2.data.DatasetMapper")
-    notes = drop_class_changing_flips(config, classes)
+    Draft("mine", config, is_detectron2=True).apply(class_changing_flips(config, classes))
     assert config.dataloader.train.mapper.augmentations == kept and len(notes) == 3 - len(kept)
 
 
 @pytest.mark.parametrize(
     ("stored", "is_left_alone"), [([ACROSS, RESIZE, UPSIDE_DOWN], True), ([ACROSS, RESIZE], False), ([RESIZE], False)]
 )
-def test_resuming_keeps_the_flips_that_a_run_made_and_brings_no_other_back(stored, is_left_alone, tmp_path):
+def test_resuming_keeps_the_flips_that_a_run_made_and_brings_no_other_back(stored, is_left_alone):
     config = {"dataloader": {"train": {"mapper": {"augmentations": stored}}}}
-    RunDescription(family=DETECTRON2_FAMILY, arguments={}, classes=["up", "down"], config=config).write(tmp_path)
-    (tmp_path / "checkpoint_0000002.pt").touch()
-    again = Resolved("mine", config_with("detectron2.data.DatasetMapper"), is_detectron2=True)
-    assert (AUGMENTATIONS in _fixed_keys(again, tmp_path, training=True)) == is_left_alone
+    record = RunDescription(family=DETECTRON2_FAMILY, arguments={}, classes=["up", "down"], config=config)
+    again = Draft("mine", config_with("detectron2.data.DatasetMapper"), True, defaults={AUGMENTATIONS: None})
+    close_keys(again, StoredRun(record, "config.yaml"), "train")
+    assert (AUGMENTATIONS not in again.defaults) == is_left_alone
 
 
 def test_only_pixels_that_the_stock_mapper_would_clip_are_refused():

@@ -10,13 +10,14 @@ import yaml
 from PIL import Image
 
 import memdet
-from memdet.api.setup import config_as_yaml
+from memdet.api.show_config import config_as_yaml
 from memdet.config import PRESETS, load_preset
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.prepare import prepare_data
 from memdet.data.transforms import ScaleJitter
 from memdet.errors import ConfigError
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 
 KEYS = "dataloader.train.augmentation."
 RELEASED = Path(__file__).parents[1] / "released"
@@ -44,7 +45,7 @@ def job_of(data, overrides=None, **choice):
     keys = {KEYS + name: value for name, value in (overrides or {}).items() if "." not in name}
     keys |= {name: value for name, value in (overrides or {}).items() if "." in name}
     keys |= {"train.image_size": 64, "dataloader.train.total_batch_size": 8, "dataloader.train.num_workers": 0}
-    return PresetJob(resolve(Selection(**choice or {"preset": "vitdet_s"}, overrides=keys)), data)
+    return PresetJob(resolve(Selection(**choice or {"preset": "vitdet_s"}, overrides=keys), data=data))
 
 
 def shown(job, steps=5):
@@ -120,8 +121,8 @@ def test_an_object_whose_mirror_image_has_no_class_is_never_flipped(tmp_path):
 
 def test_pairs_that_the_user_names_turn_flips_on(tmp_path):
     data = arrows(tmp_path, {"2": LEFT, "5": RIGHT})
-    resolved = resolve(Selection("vitdet_s", image_size=64, batch_size=8, overrides=[KEYS + "horizontal_pairs={2:5}"]))
-    found = shown(PresetJob(resolved, data))
+    selection = Selection("vitdet_s", image_size=64, batch_size=8, overrides=[KEYS + "horizontal_pairs={2:5}"])
+    found = shown(PresetJob(resolve(selection, data=data)))
     assert found == {(labelled, *taught) for labelled in "25" for taught in (("2", LEFT), ("5", RIGHT))}
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import tiny
 
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.loading.tiles import Tiling
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 from memdet.planner.advice import _smaller_presets, _smaller_sizes, enlargement_notes
 
 
@@ -19,7 +20,7 @@ from memdet.planner.advice import _smaller_presets, _smaller_sizes, enlargement_
     ],
 )
 def test_the_size_that_is_advised_loses_no_pixel_of_what_the_model_is_shown(size, tiling, expected):
-    job = PresetJob(resolve(Selection(**tiny.selection("rfdetr", None, "unused", {"train.image_size": 576}))), None)
+    job = PresetJob(resolve(Selection(**tiny.selection("rfdetr", None, "unused", {"train.image_size": 576}))))
     job.classes, job.tiling = ["a"], tiling
     job._data = SimpleNamespace(splits={"train": SimpleNamespace(sizes=np.array([size]))})
     notes = enlargement_notes(job, job.build_model())
@@ -27,6 +28,6 @@ def test_the_size_that_is_advised_loses_no_pixel_of_what_the_model_is_shown(size
 
 
 def test_trying_other_presets_and_sizes_repeats_no_note(notes):
-    job = PresetJob(resolve(Selection("vitdet_b", overrides={"dataloader.train.augmentation.mosaic": 0.5})), None)
+    job = PresetJob(resolve(Selection("vitdet_b", overrides={"dataloader.train.augmentation.mosaic": 0.5})))
     assert len([*_smaller_presets(job), *_smaller_sizes(job)]) > 3
     assert sum("mosaic" in note for note in notes) == 1

@@ -9,11 +9,12 @@ import tiny
 import torch
 
 import memdet
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.errors import DoesNotFitError, MemdetError
 from memdet.execution import DeviceProfile, MemorySettings
-from memdet.jobs.build import pick_preset
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.recommend import pick_preset
+from memdet.jobs.resolve import resolve
 from memdet.memory.cards import Card
 from memdet.planner import driver
 from memdet.planner.costs import Costs
@@ -21,7 +22,7 @@ from memdet.units import GIB, MIB
 
 
 def fit(folder, overrides=None, target=None, **flags):
-    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, folder, overrides, **flags))), None)
+    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, folder, overrides, **flags))))
     return driver.fit(job, job.build_model(), target or DeviceProfile(), folder)
 
 
@@ -88,7 +89,7 @@ def test_a_preset_trains_though_its_trace_fails_and_plan_says_why(tmp_path, monk
 
 def test_without_a_plan_state_that_cannot_fit_on_the_card_goes_to_the_host(tmp_path, monkeypatch, notes):
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
-    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, tmp_path))), None)
+    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, tmp_path))))
     fp32_bytes = 16 * sum(parameter.numel() for parameter in job.build_model().parameters())
     roomy, tight = (fit(tmp_path, {"train.memory_limit": fp32_bytes + extra}) for extra in (0, -1))
     assert (roomy.memory.optimizer_state, tight.memory.optimizer_state) == ("fp32", "host")

@@ -8,12 +8,13 @@ import torch
 from run_checks import float64, weights
 
 import memdet
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
 from memdet.engine.transfers import Transfers
 from memdet.execution import DeviceProfile, MemorySettings
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 from memdet.planner.host import RAM_RESERVE_BYTES, Host
 from memdet.units import GIB
 
@@ -79,7 +80,7 @@ def test_ram_and_disk_count_what_has_left_the_card():
 
 def test_the_plan_gives_the_price_of_what_windows_does_not_pin(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * GIB, available=12 * GIB))
-    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, "unused", WIDE, batch_size=8))), None)
+    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, "unused", WIDE, batch_size=8))))
     model = torch.nn.Linear(2**15, 20 * 2**10, bias=False, device="meta")  # 2.5 GiB, and so 7.5 on the host
     linux, windows = (
         Host(job, model, MemorySettings(1, 0, "host", True), system=name) for name in ("linux", "windows")
@@ -96,7 +97,7 @@ def test_the_plan_gives_the_price_of_what_windows_does_not_pin(monkeypatch):
 
 @pytest.mark.parametrize("gradients", [False, True])
 def test_the_transfers_are_those_of_a_real_step(gradients, monkeypatch):
-    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, "unused", WIDE, batch_size=3))), None)
+    job = PresetJob(resolve(Selection(**tiny.selection("yolos", None, "unused", WIDE, batch_size=3))))
     model, memory, submit, copied = (
         job.build_model(),
         MemorySettings(1, 0, "host", gradients),

@@ -3,9 +3,10 @@
 import tiny
 
 import memdet
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.jobs.preset import PresetJob
-from memdet.runs.migrate import add_later_keys
+from memdet.jobs.resolve import resolve
+from memdet.runs.migrate import upgrade_config
 
 
 def selection(overrides):
@@ -13,9 +14,7 @@ def selection(overrides):
 
 
 def test_the_worst_sample_has_ignored_regions_only_with_tiles_even_where_there_is_no_data():
-    whole, tiled = (
-        PresetJob(resolve(Selection(**selection({"train.tile_size": size}))), None, 7) for size in (None, 64)
-    )
+    whole, tiled = (PresetJob(resolve(Selection(**selection({"train.tile_size": size}))), 7) for size in (None, 64))
     assert whole.worst_samples(1)[0].ignored is None
     assert tiled.worst_samples(1)[0].ignored.shape == (7, 4)
 
@@ -31,5 +30,5 @@ def test_a_stored_trace_of_whole_images_is_not_taken_for_tiles(tmp_path, monkeyp
 
 def test_a_run_of_format_1_keeps_the_epoch_that_it_had():
     config = {"dataloader": {"train": {}}}
-    add_later_keys(config, 1)
+    upgrade_config(config, 1, is_detectron2=False)
     assert config["dataloader"]["train"]["limit_empty_tiles"] is False

@@ -1,7 +1,6 @@
 """A job whose model, mapper, optimizer, schedule and evaluator come from a detectron2 config."""
 
 import logging
-import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,19 +14,16 @@ from detectron2.structures import Instances
 from omegaconf import DictConfig, OmegaConf
 
 from memdet import structures
-from memdet.config.detectron2 import AUGMENTATIONS, OWN_FOLDER
-from memdet.config.selection import Resolved
-from memdet.config.settings import Settings
+from memdet.config.detectron2 import NAMES, OWN_FOLDER
+from memdet.config.draft import Resolved
 from memdet.data.loading.loader import choose_workers
-from memdet.data.prepare import PreparedData
 from memdet.engine.job import Job, Validation
 from memdet.errors import ConfigError, InputError
 from memdet.execution import Execution
 from memdet.jobs.detectron2 import loaders, weights, worst_case
 from memdet.jobs.detectron2.caveats import describe_caveats
 from memdet.jobs.detectron2.checkpointing import batch_norms
-from memdet.jobs.detectron2.data import NAMES, TEST_NAME, config_for_test, follow_data, write_ground_truth
-from memdet.jobs.detectron2.mapper import drop_class_changing_flips, refuse_clipped_pixels
+from memdet.jobs.detectron2.data import TEST_NAME, config_for_test, register_splits, write_ground_truth
 from memdet.jobs.detectron2.model import Adapter, Mapped
 from memdet.jobs.detectron2.resume import POINTER_FILE, their_last_checkpoint
 from memdet.jobs.preset import TYPICAL_OBJECTS
@@ -43,29 +39,15 @@ logger = logging.getLogger(__name__)
 
 
 class Detectron2Job(Job):
-    """`data` replaces the config's own datasets. Those are read when first needed: --eval-only needs only one."""
+    """--data replaces the config's own datasets. Those are read when first needed: --eval-only needs only one."""
 
-    def __init__(self, resolved: Resolved, data: PreparedData | None) -> None:
-        self.name, self.config = resolved.name, resolved.config
-        self._data, self._shown, self._savings = data, 0, list[str]()
-        if data:
-            refuse_clipped_pixels(self.config, data.options.levels)
-            notes = follow_data(self.config, data, resolved.explicit)
-            if AUGMENTATIONS in resolved.auto:
-                notes += drop_class_changing_flips(self.config, data.classes)
-            for note in notes:
-                logger.info(note)
-        if OmegaConf.select(self.config, "model.backbone.net.use_act_checkpoint"):
-            self.config.model.backbone.net.use_act_checkpoint = False
-            logger.info("train.checkpointing takes the place of model.backbone.net.use_act_checkpoint.")
-        train = self.config.train
-        if train.max_iter is None:
-            if not self._records:
-                raise ConfigError("train.epochs needs dataloader.train.dataset to have a length. Set train.max_iter.")
-            train.max_iter = math.ceil(
-                train.epochs * len(self._records) / self.config.dataloader.train.total_batch_size
-            )
-        self.settings = Settings.of(self.config)
+    def __init__(self, resolved: Resolved) -> None:
+        super().__init__(resolved)
+        self._data = resolved.data
+        self._shown = 0  # samples that the report has
+        self._savings: list[str] = []
+        if self._data:
+            register_splits(self._data, masks=bool(OmegaConf.select(self.config, "model.roi_heads.mask_head")))
 
     @cached_property
     def objects(self) -> int:
@@ -151,7 +133,7 @@ class Detectron2Job(Job):
         return self._score(self.config, self._evaluator(), model, execution, on_image)
 
     def test(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
-        config = config_for_test(self.config)
+        config = config_for_test(self.resolved)
         loaders.gather_over_gloo(self.comm)
         write_ground_truth(TEST_NAME)
         return self._score(config, loaders.build(config, "dataloader.evaluator"), model, execution, on_image)

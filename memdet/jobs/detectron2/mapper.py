@@ -7,6 +7,7 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from memdet.config.detectron2 import AUGMENTATIONS
+from memdet.config.draft import REMOVED, Change
 from memdet.config.lazy import TARGET, to_plain
 from memdet.data.augmentation.class_names import horizontal_pairs, vertical_pairs
 from memdet.errors import ConfigError
@@ -20,23 +21,24 @@ def flip_axes(transforms: Any) -> set[str]:
     return {"vertical" if flip.get("vertical") else "horizontal" for flip in flips}
 
 
-def drop_class_changing_flips(config: DictConfig, classes: Sequence[str]) -> list[str]:
-    """Their mapper cannot swap classes, so a flip goes if the names show that it would have to. Return notes."""
+def class_changing_flips(config: DictConfig, classes: Sequence[str]) -> list[Change]:
+    """Their mapper cannot swap classes, so a flip is taken out if the names show that it would have to."""
     transforms = OmegaConf.select(config, AUGMENTATIONS)
     if not OmegaConf.is_list(transforms):
         return []
-    notes = []
-    for index, transform in reversed(list(enumerate(to_plain(transforms)))):
+    changes = []
+    for index, transform in enumerate(to_plain(transforms)):
         if not _is_flip(transform):
             continue
-        sided = vertical_pairs(classes) if transform.get("vertical") else horizontal_pairs(classes)
+        (axis,) = flip_axes([transform])
+        sided = vertical_pairs(classes) if axis == "vertical" else horizontal_pairs(classes)
         if sided:
-            del transforms[index]
-            notes.append(
-                f"RandomFlip is left out of {AUGMENTATIONS}, since the mirror image of '{next(iter(sided))}' is not "
-                "of that class. A preset can flip such images, and swap the classes."
+            reason = (
+                f"The {axis} RandomFlip is left out of {AUGMENTATIONS}, since the mirror image of "
+                f"'{next(iter(sided))}' is not of that class. A preset can flip such images, and swap the classes."
             )
-    return notes
+            changes.append(Change(f"{AUGMENTATIONS}.{index}", REMOVED, reason, announce=True))
+    return changes[::-1]  # from the end, so that each index still holds when its turn comes
 
 
 def refuse_clipped_pixels(config: DictConfig, levels: Any) -> None:

@@ -5,11 +5,12 @@ import torch
 from label_files import Scene, voc_text, write
 from PIL import Image
 
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.augmentation.step_shape import typical_sizes
 from memdet.distributed.comm import Communicator
 from memdet.engine.step import micro_batches
 from memdet.jobs.build import open_job
+from memdet.jobs.resolve import resolve
 
 PHOTOS = [(120, 160), (160, 120), (100, 150), (140, 140)]
 CPU = torch.device("cpu")
@@ -32,7 +33,7 @@ def job_of(kind, data, overrides=None):
     overrides = {"train.image_size": 320, "dataloader.train.total_batch_size": 4} | (overrides or {})
     if kind == "rfdetr":
         overrides["model.keep_aspect"] = True
-    return open_job(resolve(Selection(**tiny.selection(kind, data, "unused", overrides))), progress=False)
+    return open_job(resolve(Selection(**tiny.selection(kind, data, "unused", overrides))))
 
 
 def passes_of(job, steps=12):

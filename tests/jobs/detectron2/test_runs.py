@@ -12,11 +12,12 @@ from memdet.cli import main
 from memdet.config import PRESETS, LazyCall, load_config, load_preset
 from memdet.config.lazy import to_plain
 from memdet.config.presets import configs_folder
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.data.datasets.demo import write_scenes
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, DataError, MemdetError, WeightsError
 from memdet.jobs.build import open_job
+from memdet.jobs.resolve import resolve
 
 pytestmark = pytest.mark.detectron2
 CONFIG = Path(__file__).with_name("tiny_config.py")

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from run_checks import keys_from_weights
 from saved_runs import CLASSES, photo, saved_run
 
 import memdet
 from memdet.config import load_preset
 from memdet.config.selection import Selection
 from memdet.execution import Execution
-from memdet.jobs.architecture import implied_keys
-from memdet.jobs.build import resolve_selection
+from memdet.jobs.resolve import resolve
 from memdet.models.inputs import PIXEL_MEAN, PIXEL_STD
 from memdet.runs.description import RunDescription
 
@@ -26,7 +26,7 @@ def keys_for(folder, kind, processor, **selection):
     (folder / "config.json").write_text(json.dumps({"model_type": kind}), encoding="utf-8")
     (folder / "preprocessor_config.json").write_text(json.dumps(processor), encoding="utf-8")
     (folder / "model.safetensors").touch()
-    keys = implied_keys(resolve_selection(Selection(weights=folder, **selection)))
+    keys = keys_from_weights(resolve(Selection(weights=folder, **selection)))
     return {key.removeprefix("dataloader.train.augmentation."): value for key, value in keys.items()}
 
 
