@@ -33,43 +33,55 @@ NO_TEMPORARY_FOLDER = "No usable temporary directory"  # how `tempfile` reports 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. A failure that is understood prints one message, and no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every class or file name
     words = list(sys.argv[1:] if argv is None else argv)
-    name = _choose_command(words[:1])
-    command = import_module(f"memdet.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"memdet {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.add_arguments(parser)
     try:
-        with notes_to(logging.StreamHandler(), propagate=True):
-            refuse_peers_words(name, parser, words[1:])
-            status = command.run(parser.parse_intermixed_args(words[1:]))
+        status = _run_command(_choose_command(words[:1]), words[1:])
         print(end="", flush=True)  # it may lead to a file on a full disk
         return status
     except MemdetError as error:
         print(f"memdet: {error}", file=sys.stderr)
         return error.exit_status
-    except OSError as error:
-        if error.filename is not None:
-            print(f"memdet: {error.filename}: {error.strerror}.", file=sys.stderr)
-        elif error.errno in (*NO_ROOM, errno.EPIPE) or NO_TEMPORARY_FOLDER in str(error):
-            print(f"memdet: The output could not be written: {error.strerror}.", file=sys.stderr)
-        else:
+    except (OSError, RuntimeError) as error:
+        explanation = _explain(error)
+        if explanation is None:
             raise
-        return 1
-    except RuntimeError as error:
-        from memdet.memory.limit import is_out_of_memory
-
-        if not is_out_of_memory(error):
-            raise
-        advice = "Close what else uses the card (`memdet doctor` shows what is free), or take a smaller preset."
-        print(f"memdet: Out of memory. {str(error).partition(' If reserved')[0]}\n{advice}", file=sys.stderr)
+        print(f"memdet: {explanation}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
     finally:
         _drop_unwritable_output()
+
+
+def _run_command(name: str, words: list[str]) -> int:
+    command = import_module(f"memdet.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"memdet {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    with notes_to(logging.StreamHandler(), propagate=True):
+        refuse_peers_words(name, parser, words)
+        return command.run(parser.parse_intermixed_args(words))
+
+
+def _explain(error: OSError | RuntimeError) -> str | None:
+    """Return the message for a failure of the disk or of the card's memory, and None for any other."""
+    if isinstance(error, OSError):
+        if error.filename is not None:
+            return f"{error.filename}: {error.strerror}."
+        if error.errno in (*NO_ROOM, errno.EPIPE) or NO_TEMPORARY_FOLDER in str(error):
+            return f"The output could not be written: {error.strerror}."
+        return None
+
+    from memdet.memory.limit import is_out_of_memory
+
+    if not is_out_of_memory(error):
+        return None
+    cause = str(error).partition(" If reserved")[0]  # what follows is PyTorch's advice, which memdet has taken already
+    advice = "Close what else uses the card (`memdet doctor` shows what is free), or take a smaller preset."
+    return f"Out of memory. {cause}\n{advice}"
 
 
 def _drop_unwritable_output() -> None:

@@ -81,24 +81,40 @@ TRAINING_FLAGS = {
 
 def refuse_peers_command(parser: argparse.ArgumentParser, first_word: Sequence[str]) -> None:
     if first_word and first_word[0] in COMMANDS:
-        parser.exit(InputError.exit_status, f"memdet: There is no '{first_word[0]}'. Use {COMMANDS[first_word[0]]}.\n")
+        message = f"memdet: There is no '{first_word[0]}'. Use {COMMANDS[first_word[0]]}.\n"
+        parser.exit(InputError.exit_status, message)
 
 
 def refuse_peers_words(command: str, parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     """This comes before parsing, which would first complain that `export format=onnx` lacks --format."""
     own_flags = re.findall(r"--[\w-]+", parser.format_usage())
     has_own_config = any(word.startswith("--config-file") for word in words)  # which may have a key of any name
-    for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
+    for previous, word, following in zip(["", *words], words, [*words[1:], ""], strict=False):
         key, equals, value = word.partition("=")
-        is_flags_value = before in own_flags and parser.get_default(before[2:].replace("-", "_")) is not False
-        if key in own_flags or is_flags_value or os.path.exists(word):
+        is_value_of_a_flag = previous in own_flags and _takes_a_value(parser, previous)
+        if key in own_flags or is_value_of_a_flag or os.path.exists(word):
             continue
-        known = WORDS.get(command, {})
-        if key.startswith("--"):
-            known = known | (TRAINING_FLAGS if command in ("train", "plan") else {})
-        elif not equals or has_own_config:
+        is_flag = key.startswith("--")
+        if not is_flag and (not equals or has_own_config):
             continue
-        for theirs, ours in known.items():
-            if key.removeprefix("--").replace("-", "_").lower() in theirs.split():
-                instead = ours.format((value if equals else after) or "VALUE")
-                raise InputError(f"`memdet {command}` has no '{key}'. Give {instead}.")
+
+        instead = _our_words(command, key, is_flag)
+        if instead:
+            given = value if equals else following
+            raise InputError(f"`memdet {command}` has no '{key}'. Give {instead.format(given or 'VALUE')}.")
+
+
+def _takes_a_value(parser: argparse.ArgumentParser, flag: str) -> bool:
+    is_switch = parser.get_default(flag.removeprefix("--").replace("-", "_")) is False
+    return not is_switch
+
+
+def _our_words(command: str, key: str, is_flag: bool) -> str | None:
+    known = WORDS.get(command, {})
+    if is_flag and command in ("train", "plan"):
+        known = known | TRAINING_FLAGS
+    name = key.removeprefix("--").replace("-", "_").lower()
+    for theirs, ours in known.items():
+        if name in theirs.split():
+            return ours
+    return None

@@ -1,46 +1,66 @@
-"""The SELECT flags, which `train` and `plan` share."""
+"""The flags that choose a model, its data and its recipe, which `train` and `plan` share."""
 
 import argparse
-from contextlib import suppress
 from typing import Any
 
+# The arguments of `memdet.train` and `memdet.plan` that these flags give.
 NAMES = (
-    "preset config_file recipe gpu data val_data register weights batch_size micro_batch epochs lr image_size device "
-    "overrides"
+    *("preset", "config_file", "recipe", "gpu", "data", "val_data", "register", "weights"),
+    *("batch_size", "micro_batch", "epochs", "lr", "image_size", "device", "overrides"),
 )
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
+    source.add_argument("--preset", metavar="NAME", help="the model, such as rfdetr_small; `memdet presets` lists them")
     source.add_argument(
-        "--preset", metavar="NAME", help="a model, such as vitdet_b or vitdet_b_12gb; see `memdet presets`"
+        "--config-file",
+        metavar="FILE",
+        help="a config of your own or of detectron2's, or a run's config.yaml to repeat",
     )
-    source.add_argument("--config-file", metavar="FILE", help="a lazy config, memdet's or detectron2's")
-    parser.add_argument("--recipe", choices=("finetune", "coco"), help="the preset's defaults, or its published recipe")
-    parser.add_argument("--gpu", metavar="G", help="a size in GB, a card's name, or auto (the default)")
+    parser.add_argument(
+        "--recipe", choices=("finetune", "coco"), help="fine-tune (the default), or follow the published COCO recipe"
+    )
+    parser.add_argument(
+        "--gpu", metavar="G", help="the card to fit: its name, its size in GB, or auto for this machine's (the default)"
+    )
+    add_data(parser)
+    add_val_data(parser)
+    add_registration(parser)
+    parser.add_argument(
+        "--weights", metavar="W", help="the weights to start from: coco, backbone, none, a Hub id, a path or a run"
+    )
+    parser.add_argument("--epochs", metavar="N", type=_number_or_word, help="how often to go over the training images")
+    parser.add_argument("--lr", metavar="LR", type=float, help="the learning rate at its peak")
+    parser.add_argument("--image-size", metavar="N", type=int, help="the long side of the model's input, in pixels")
+    parser.add_argument("--device", metavar="D", help="where to train: auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument(
+        "--batch-size", metavar="N", type=int, help="the images in one optimizer step; this changes what is learned"
+    )
+    parser.add_argument(
+        "--micro-batch",
+        metavar="N",
+        type=_number_or_word,
+        help="the images that go through the model together; this changes only memory and speed",
+    )
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="set any key of the config")
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data",
         metavar="DATA",
         action="append",
-        help="a dataset's folder, label file, zip or name; repeat to join several",
+        help="a dataset's folder, label file, zip or name; repeat it to join several",
     )
-    add_val_data(parser)
-    add_registration(parser)
-    parser.add_argument("--weights", metavar="W", help="coco, backbone, none, a Hub id, a file, a folder or a run")
-    parser.add_argument("--epochs", metavar="N", type=_number_or_word, help="passes over the training images")
-    parser.add_argument("--lr", metavar="LR", type=float, help="the peak learning rate")
-    parser.add_argument("--image-size", metavar="N", type=int, help="the input's long side, in pixels")
-    parser.add_argument("--device", metavar="D", help="auto (the default), cpu, cuda or cuda:N")
-    parser.add_argument("--batch-size", metavar="N", type=int, help="images per optimizer step; changes the recipe")
-    parser.add_argument(
-        "--micro-batch", metavar="N", type=_number_or_word, help="images per pass; changes only the cost"
-    )
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="any key of the config")
 
 
 def add_val_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--val-data", metavar="DATA", action="append", help="the validation images, if they lie apart; repeat to join"
+        "--val-data",
+        metavar="DATA",
+        action="append",
+        help="the validation images, if they lie apart from the rest; repeat it to join several",
     )
 
 
@@ -50,7 +70,7 @@ def add_registration(parser: argparse.ArgumentParser) -> None:
 
 def know_registered_names(arguments: argparse.Namespace) -> None:
     """For the commands that take a dataset's name but no config."""
-    from memdet.config.lazy import run_registration
+    from memdet.config.files import run_registration
     from memdet.jobs.detectron2.catalog import know_catalog_names
 
     know_catalog_names()
@@ -60,10 +80,14 @@ def know_registered_names(arguments: argparse.Namespace) -> None:
 
 def selection_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags as keyword arguments of `memdet.train` and `memdet.plan`."""
-    return {name: getattr(arguments, name) for name in NAMES.split()}
+    return {name: getattr(arguments, name) for name in NAMES}
 
 
 def _number_or_word(text: str) -> float | str:
-    with suppress(ValueError):
-        return int(text) if text.isdecimal() else float(text)
-    return text
+    """A word is passed on, for the config's own check to accept, as it does `auto`, or to refuse."""
+    if text.isdecimal():
+        return int(text)
+    try:
+        return float(text)
+    except ValueError:
+        return text

@@ -1,7 +1,8 @@
 """Lazy configs, overrides and presets."""
 
 from memdet.config.defaults import auto
-from memdet.config.lazy import LazyCall, instantiate, load_config
+from memdet.config.files import load_config
+from memdet.config.lazy import LazyCall, instantiate
 from memdet.config.presets import PRESETS, load_preset
 
 __all__ = ["PRESETS", "LazyCall", "auto", "instantiate", "load_config", "load_preset"]

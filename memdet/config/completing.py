@@ -6,7 +6,8 @@ from memdet.config import detectron2
 from memdet.config.defaults import auto, built_in_spec, model_defaults
 from memdet.config.draft import Draft
 from memdet.config.failures import detectron2_failure
-from memdet.config.lazy import TARGET, LazyCall, arguments_of, as_config, configs_folder, load_config, target_of
+from memdet.config.files import configs_folder, load_config
+from memdet.config.lazy import TARGET, LazyCall, arguments_of, as_config, target_of
 from memdet.config.overrides import refuse_unknown_keys
 from memdet.config.selection import SECTIONS, PathOrName
 from memdet.data.augmentation.base import FILLED_BY_A_JOB, OPTIONAL_KEYS, BaseAugmentation

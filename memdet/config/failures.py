@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from importlib.metadata import version
 from pathlib import Path
 
 INSTALL = (
@@ -12,19 +13,21 @@ PACKAGE_FIXES = {"pkg_resources": 'pip install "setuptools<81"', "cv2": "pip ins
 
 def detectron2_failure(error: BaseException) -> str | None:
     """Return the cause and the fix if `error` comes from importing detectron2, and otherwise None."""
-    missing = (error.name or "") if isinstance(error, ImportError) else ""
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    missing = ""  # the module that could not be imported
+    if isinstance(error, ImportError):
+        missing = error.name or ""
+    first_line = str(error).strip().partition("\n")[0]
+    cause = f"{type(error).__name__}: {first_line}"
+
     if missing == "detectron2":
         return f"this config needs detectron2, which is not installed. {INSTALL}."
     if _raised_by_its_modules(error):
         if isinstance(error, ModuleNotFoundError) and not missing.startswith(("detectron2", "torch")):
             fix = PACKAGE_FIXES.get(missing, f"Install {missing}")
             return f"detectron2 is installed, but needs {missing}, which is not. {fix}"
-        import torch
-
         return (
-            f"detectron2 is installed, but does not import on torch {torch.__version__} ({cause}). "
-            f"Rebuild it for this torch. Or: {INSTALL[0].lower()}{INSTALL[1:]}."
+            f"detectron2 is installed, but does not import on torch {version('torch')} ({cause}). "
+            f"It has to be rebuilt for this torch. {INSTALL}."
         )
     if missing.startswith("detectron2."):
         return (
@@ -35,8 +38,11 @@ def detectron2_failure(error: BaseException) -> str | None:
 
 
 def not_a_lazy_config(path: Path) -> str:
-    text = path.read_bytes()[: 2**20].decode("utf-8", "replace") if path.suffix.lower() in (".yaml", ".yml") else ""
-    if re.search(r"^\ufeff?(_BASE_|MODEL|SOLVER|DATASETS):", text, re.MULTILINE):
+    """Say what to give in place of a file that is not Python."""
+    text = ""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if re.search(r"^(_BASE_|MODEL|SOLVER|DATASETS):", text, re.MULTILINE):
         twin = path.with_suffix(".py")
         example = twin if twin.is_file() else "detectron2's configs/COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py"
         return (
@@ -49,6 +55,11 @@ def not_a_lazy_config(path: Path) -> str:
 
 
 def _raised_by_its_modules(error: BaseException) -> bool:
-    """Its config loader runs files under a name in its package too, which does not count."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>")
-    return any(re.match(r"detectron2($|\.(?!_cfg_loader))", frame.f_globals.get("__name__", "")) for frame in frames)
+    """Say whether one of detectron2's modules failed as it was imported."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__", "")
+        # Its config loader runs the user's files under a name in its package too, which does not count.
+        is_theirs = module.partition(".")[0] == "detectron2" and not module.startswith("detectron2._cfg_loader")
+        if is_theirs and frame.f_code.co_name == "<module>":
+            return True
+    return False

@@ -30,6 +30,7 @@ PEERS_NAMES = {
     "lr_multiplier.final": "lrf",
     "lr_multiplier.warmup_share": "warmup warmup_epochs warmup_iters warmup_steps warmup_ratio",
     "train.epochs": "max_epochs num_epochs num_train_epochs",
+    "train.hours": "time max_time",
     "train.max_iter": "max_steps iterations",
     "train.image_size": "imgsz img img_size input_size resolution max_size_train",
     "train.init_checkpoint": "weights pretrained pretrain_weights load_from",
@@ -53,13 +54,17 @@ MISSPELT = 0.8  # the likeness, in difflib's measure, from which one name is tak
 
 
 def nearest_key(key: str, keys: Sequence[str]) -> str | None:
+    """Return the one of `keys` that another toolkit calls `key`, or else the one that `key` misspells."""
     key = key.lower().replace("-", "_")
-    last = key.rpartition(".")[2]
-    if SYNONYMS.get(last) in keys:
-        return SYNONYMS[last]
+    name = key.rpartition(".")[2]
+    if SYNONYMS.get(name) in keys:
+        return SYNONYMS[name]
 
-    def likeness(other: str) -> tuple[float, float]:
-        return SequenceMatcher(None, last, other.rpartition(".")[2]).ratio(), SequenceMatcher(None, key, other).ratio()
+    def name_likeness(other: str) -> float:
+        return SequenceMatcher(None, name, other.rpartition(".")[2]).ratio()
 
-    nearest = max(keys, key=likeness, default=None)
-    return nearest if nearest and likeness(nearest)[0] >= MISSPELT else None
+    candidates = [other for other in keys if name_likeness(other) >= MISSPELT]
+    # Two groups may have a key of one name. The whole key then decides.
+    return max(
+        candidates, key=lambda other: (name_likeness(other), SequenceMatcher(None, key, other).ratio()), default=None
+    )

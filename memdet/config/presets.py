@@ -1,14 +1,15 @@
 """The config files that ship with memdet."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from omegaconf import DictConfig
 
 from memdet.config.defaults import mark_group
-from memdet.config.lazy import configs_folder, load_config, to_plain
+from memdet.config.files import configs_folder, load_config
+from memdet.config.lazy import to_plain
 from memdet.errors import ConfigError
 from memdet.models import FAMILIES
 
@@ -20,15 +21,22 @@ SHORT_SIDE_RANGE = ("min_short", "max_short")  # among the augmentation's
 
 
 def find_presets() -> dict[str, str]:
-    """Return each preset's family. Within a family the plain names come first, each line by size; the demo is last."""
+    """Return each preset's family. A family's presets are the files in its folder under configs/."""
+    presets = {}
+    for family in FAMILIES:
+        names = [path.stem for path in (configs_folder() / family).glob("[!_]*.py")]
+        for name in sorted(names, key=_place_in_family):
+            presets[name] = family
+    if "demo" in presets:
+        presets["demo"] = presets.pop("demo")  # it goes last
+    return presets
 
-    def place(name: str) -> tuple[int, str, int]:
-        line, _, size = name.rpartition("_")
-        return name.count("_"), line, SIZES.index(size) if size in SIZES else len(SIZES)
 
-    files = {family: sorted(path.stem for path in (configs_folder() / family).glob("[!_]*.py")) for family in FAMILIES}
-    presets = [(name, family) for family, names in files.items() for name in sorted(names, key=place)]
-    return dict(sorted(presets, key=lambda preset: preset[0] == "demo"))
+def _place_in_family(name: str) -> tuple[int, str, int, str]:
+    """Plain names come before longer ones, such as cascade_vitdet_b, and each line of models goes by size."""
+    line, _, size = name.rpartition("_")
+    size_rank = SIZES.index(size) if size in SIZES else len(SIZES)
+    return name.count("_"), line, size_rank, name
 
 
 PRESETS = find_presets()
@@ -39,18 +47,25 @@ def smaller_presets(name: str) -> list[str]:
     if name not in PRESETS:
         return []
     line = [other for other in PRESETS if other.rpartition("_")[0] == name.rpartition("_")[0]]
-    plain = line[0].partition("_")[2]
-    return line[: line.index(name)][::-1] + ([plain, *smaller_presets(plain)] if plain in PRESETS else [])
+    smaller = list(reversed(line[: line.index(name)]))
+    without_first_word = line[0].partition("_")[2]  # vitdet_b, for cascade_vitdet_b
+    if without_first_word in PRESETS:
+        smaller += [without_first_word, *smaller_presets(without_first_word)]
+    return smaller
 
 
 def split_preset(name: str) -> tuple[str, str | None]:
-    """Turn `vitdet_b_12gb` into the preset and the card's size."""
-    tiered = re.fullmatch(r"(.+)_(\d+)gb", name.lower())
-    preset, gpu = (tiered[1], tiered[2]) if tiered else (name.lower(), None)
-    if preset not in PRESETS:
-        nearest = "".join(f" Did you mean '{match}'?" for match in get_close_matches(preset, PRESETS, n=1))
-        raise ConfigError(f"Unknown preset '{name}'.{nearest} The presets are {', '.join(PRESETS)}.")
-    return preset, gpu
+    """Turn `vitdet_b_12gb` into the preset and the card's size. A plain name has no size."""
+    preset, gpu = name.lower(), None
+    with_size = re.fullmatch(r"(.+)_(\d+)gb", preset)
+    if with_size:
+        preset, gpu = with_size[1], with_size[2]
+    if preset in PRESETS:
+        return preset, gpu
+
+    nearest = get_close_matches(preset, PRESETS, n=1)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    raise ConfigError(f"Unknown preset '{name}'.{hint} The presets are {', '.join(PRESETS)}.")
 
 
 def load_preset(name: str, recipe: str = "finetune") -> DictConfig:
@@ -58,7 +73,8 @@ def load_preset(name: str, recipe: str = "finetune") -> DictConfig:
     preset, gpu = split_preset(name)
     if recipe not in RECIPES:
         raise ConfigError(f"Unknown recipe '{recipe}'. The recipes are {' and '.join(RECIPES)}.")
-    path = configs_folder() / ("coco" if recipe == "coco" else PRESETS[preset]) / f"{preset}.py"
+    folder = "coco" if recipe == "coco" else PRESETS[preset]
+    path = configs_folder() / folder / f"{preset}.py"
     if recipe == "coco" and not path.is_file():
         raise ConfigError(f"{preset} has no published COCO recipe.")
     config = load_config(path)
@@ -73,10 +89,10 @@ def load_preset(name: str, recipe: str = "finetune") -> DictConfig:
 
 def closest_preset(family: str, arguments: Mapping[str, Any]) -> str:
     """Return the family's preset with the same published weights, else with the most arguments in common."""
-    files = {name: configs_folder() / family / f"{name}.py" for name in PRESETS if PRESETS[name] == family}
-    own = {name: to_plain(load_config(file).model) for name, file in files.items()}
-
-    def shared(preset: str, names: Iterable[str]) -> int:
-        return sum(name in arguments and own[preset].get(name) == arguments[name] for name in names)
-
-    return max(own, key=lambda preset: (shared(preset, ADDRESSES), shared(preset, arguments)), default="")
+    likeness = {}
+    for preset in PRESETS:
+        if PRESETS[preset] == family:
+            own = to_plain(load_config(configs_folder() / family / f"{preset}.py").model)
+            shared = [name for name, value in arguments.items() if own.get(name) == value]
+            likeness[preset] = len(set(shared) & set(ADDRESSES)), len(shared)
+    return max(likeness, key=likeness.__getitem__, default="")

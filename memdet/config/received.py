@@ -11,10 +11,9 @@ from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
+from memdet.config.defaults import spec_of
 from memdet.config.lazy import TARGET, annotations_of, literal, target_of
 from memdet.errors import ConfigError
-from memdet.models import spec_class
-from memdet.models.protocol import DetectionModel
 from memdet.runs.typed import as_typed
 
 
@@ -28,10 +27,10 @@ def receive(node: DictConfig, values: Mapping[Any, Any], file: object, group: st
 def require_data(values: Mapping[Any, Any], file: object, group: str, taken_by: Any = None) -> None:
     """Refuse all but plain data. As arguments of the function or class `taken_by`, they must suit its annotations."""
     _require_plain(values, file, group)
-    is_model = isinstance(taken_by, type) and issubclass(taken_by, DetectionModel)
-    types = annotations_of(spec_class(taken_by.family) if is_model else taken_by)
+    spec = spec_of(taken_by)
+    types = annotations_of(spec or taken_by)
     for name, value in values.items():
-        follows_the_data = is_model and value == "auto"
+        follows_the_data = spec is not None and value == "auto"
         is_switch_as_number = types.get(name) is bool and type(value) is int and value in (0, 1)  # as in any config
         if name not in types or follows_the_data or is_switch_as_number:
             continue
@@ -51,7 +50,7 @@ def blaming(file: object) -> Iterator[None]:
 
 
 def _require_plain(value: Any, file: object, key: str) -> None:
-    waiting = [(value, key)]
+    waiting = [(value, key)]  # a list and no recursion, since the file decides how deep its values are nested
     while waiting:
         value, key = waiting.pop()
         if isinstance(value, dict):
@@ -60,9 +59,10 @@ def _require_plain(value: Any, file: object, key: str) -> None:
                     f"{file}: {key} asks to call {value[TARGET]!s:.80}. memdet reads this file as data, and runs "
                     "nothing that it names. Code of your own belongs in a --config-file."
                 )
-            if odd := [name for name in value if type(name) not in (str, int)]:
-                raise ConfigError(f"{file}: {key} has the key {odd[0]!r}, which is neither text nor a whole number.")
-            waiting += [(item, _key(key, name)) for name, item in value.items()]
+            for name, item in value.items():
+                if type(name) not in (str, int):
+                    raise ConfigError(f"{file}: {key} has the key {name!r}, which is neither text nor a whole number.")
+                waiting.append((item, _key(key, name)))
         elif isinstance(value, list):
             waiting += [(item, key) for item in value]
         elif value is not None and type(value) not in (bool, int, float, str):

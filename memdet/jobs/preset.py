@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 from memdet.units import round_up
 
 TYPICAL_OBJECTS = 100  # in the densest image, when there is no data to ask
+MOST_CLASSES_SHOWN = 8
 
 logger = logging.getLogger(__name__)
 
@@ -99,33 +100,44 @@ class PresetJob(Job):
 
     def data_sizes(self) -> dict[str, int]:
         records = self.data.splits["train"]
-        return {"image_side": int(np.percentile(records.sizes.max(1), 90)), "longest_object": longest_object(records)}
+        long_sides = records.sizes.max(axis=1)
+        return {"image_side": int(np.percentile(long_sides, 90)), "longest_object": longest_object(records)}
 
     def build_model(self) -> DetectionModel:
         model: DetectionModel = instantiate(self.config.model)
-        frozen = self.settings.freeze_blocks
+        frozen_blocks = self.settings.freeze_blocks
         depths = {parameter: model.depth_of(name) for name, parameter in model.named_parameters()}
-        if frozen > (blocks := max(depth or 0 for depth in depths.values())):
-            raise ConfigError(f"train.freeze_blocks is {frozen}, but the model has {blocks} blocks.")
+        block_count = max(depth or 0 for depth in depths.values())
+        if frozen_blocks > block_count:
+            raise ConfigError(f"train.freeze_blocks is {frozen_blocks}, but the model has {block_count} blocks.")
         for parameter, depth in depths.items():
-            parameter.requires_grad_(not frozen or depth is None or depth > frozen)
+            # The embeddings have depth 0, and freeze with the first block. What follows the backbone has no depth.
+            is_frozen = frozen_blocks > 0 and depth is not None and depth <= frozen_blocks
+            parameter.requires_grad_(not is_frozen)
         return model.train()
 
     def load_weights(self, model: Trainable, fine_tuning: bool) -> list[str]:
         assert isinstance(model, DetectionModel)
-        source = self.settings.init_checkpoint
+        source, frozen_blocks = self.settings.init_checkpoint, self.settings.freeze_blocks
         notes = []
         if source != "none":
-            notes = model.load_pretrained(with_run(source, type(model), fine_tuning), self.classes, fine_tuning)
-        if source == "none" and (frozen := self.settings.freeze_blocks):
-            notes.append(f"Warning: {frozen} blocks are frozen at random values. Set train.freeze_blocks=0.")
+            notes += model.load_pretrained(with_run(source, type(model), fine_tuning), self.classes, fine_tuning)
+        elif frozen_blocks:
+            notes.append(f"Warning: {frozen_blocks} blocks are frozen at random values. Set train.freeze_blocks=0.")
 
-        def shown_size(height: int, width: int) -> tuple[float, float]:
-            tile = [min(side, self.tiling.size) if self.tiling else side for side in (height, width)]
-            return tuple(np.divide(model.input_size(*tile), tile) * (height, width))
+        notes += model.warnings_for(self.objects)
+        small_objects = small_object_warning(self.data.splits["train"], partial(self._size_as_seen, model))
+        if small_objects:
+            notes.append(small_objects)
+        return notes
 
-        small_objects = small_object_warning(self.data.splits["train"], shown_size)
-        return [*notes, *model.warnings_for(self.objects), *([small_objects] if small_objects else [])]
+    def _size_as_seen(self, model: DetectionModel, height: int, width: int) -> tuple[float, float]:
+        """Return the size that a whole image has at the scale at which the model sees it, or its tiles."""
+        window_height, window_width = height, width
+        if self.tiling:
+            window_height, window_width = min(height, self.tiling.size), min(width, self.tiling.size)
+        input_height, input_width = model.input_size(window_height, window_width)
+        return input_height / window_height * height, input_width / window_width * width
 
     def try_augmentation(self) -> None:
         if isinstance(self.augmentation, BaseAugmentation) and self.augmentation.extra is not None:
@@ -135,7 +147,10 @@ class PresetJob(Job):
     def batches(
         self, start_step: int, device: torch.device, rank: int = 0, world_size: int = 1
     ) -> Generator[list[Any], None, None]:
-        workers, worker_bytes = self.settings.num_workers, WORKER_BYTES + self.loading_bytes()[0]
+        workers = self.settings.num_workers
+        if workers is None:
+            image_bytes, _ = self.loading_bytes()
+            workers = choose_workers(device.type, self.comm.local_size, WORKER_BYTES + image_bytes)
         steps = train_batches(
             self.data.splits["train"],
             self.augmentation,
@@ -143,7 +158,7 @@ class PresetJob(Job):
             seed=self.settings.seed,
             masks=self._masks,
             start_step=start_step,
-            num_workers=choose_workers(device.type, self.comm.local_size, worker_bytes) if workers is None else workers,
+            num_workers=workers,
             rank=rank,
             world_size=world_size,
             pin_memory=device.type == "cuda",
@@ -152,7 +167,9 @@ class PresetJob(Job):
         )
         with closing(steps):
             for samples in steps:
-                yield self._on_one_canvas(samples) if self.settings.one_shape else samples
+                if self.settings.one_shape:
+                    samples = self._on_one_canvas(samples)
+                yield samples
 
     def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
         return self._score("val", model, execution, on_image)
@@ -171,45 +188,72 @@ class PresetJob(Job):
     def _score(
         self, split: str, model: Trainable, execution: Execution, on_image: Callable[[int], object]
     ) -> Validation:
+        """Each rank predicts a share of the images, and the main rank scores them all."""
         assert isinstance(model, DetectionModel)
-        records, comm = self.data.splits[split], self.comm
-        own, any_finite = records[comm.rank :: comm.world_size], False
-
-        def advance(outcome: ImageResult) -> None:
-            nonlocal any_finite
-            any_finite |= outcome.error is None
-            if isinstance(outcome.error, ImageError):
-                self._bad_images.meet(outcome.error)
-            elif isinstance(outcome.error, DataError):
-                raise outcome.error
-            on_image(len(own))
-
-        share = enumerate(predict_records(model, own, execution, on_image=advance, tiling=self.tiling))
-        found = {comm.rank + at * comm.world_size: each for at, each in share if each is not None}
-        for theirs, errors, is_finite in comm.gather((found, self._bad_images.errors, any_finite)):
-            found, any_finite = found | theirs, any_finite or is_finite
-            self._bad_images.errors |= errors
-        if not comm.is_main:
+        records = self.data.splits[split]
+        found, any_finite = self._predict_own_share(records, model, execution, on_image)
+        for their_found, their_errors, their_any_finite in self.comm.gather(
+            (found, self._bad_images.errors, any_finite)
+        ):
+            found = found | their_found
+            self._bad_images.errors |= their_errors
+            any_finite = any_finite or their_any_finite
+        if not self.comm.is_main:
             return Validation({})
         if not found:
             raise self._bad_images.none_left("validation" if split == "val" else split)
         self._bad_images.report()
-        records, predictions = records.select(np.array(sorted(found))), [found[index] for index in sorted(found)]
+
+        readable = sorted(found)
+        records = records.select(np.array(readable))
+        predictions = [found[index] for index in readable]
         most = model.arguments["max_detections"]
         if self.tiling:  # the model's cap is for each tile
-            most = max(most, *(len(found.scores) for found in predictions))
+            most = max(most, *(len(prediction.scores) for prediction in predictions))
         evaluation = score(records, self.classes, predictions, max_detections=most, masks=model.predicts_masks)
         return Validation(evaluation.scores, (evaluation, records, predictions), is_all_nan=not any_finite)
+
+    def _predict_own_share(
+        self, records: Records, model: DetectionModel, execution: Execution, on_image: Callable[[int], object]
+    ) -> tuple[dict[int, Any], bool]:
+        """Return this rank's predictions by the image's index, and whether any image's outputs were free of NaN."""
+        rank, world_size = self.comm.rank, self.comm.world_size
+        own_records = records[rank::world_size]
+        any_finite = False
+
+        def after_image(result: ImageResult) -> None:
+            nonlocal any_finite
+            if result.error is None:
+                any_finite = True
+            elif isinstance(result.error, ImageError):
+                self._bad_images.meet(result.error)
+            elif isinstance(result.error, DataError):
+                raise result.error
+            on_image(len(own_records))
+
+        predictions = predict_records(model, own_records, execution, on_image=after_image, tiling=self.tiling)
+        found = {}
+        for position, prediction in enumerate(predictions):
+            if prediction is not None:  # None stands for an image that could not be read
+                found[rank + position * world_size] = prediction
+        return found, any_finite
 
     def worst_samples(self, count: int, shares: tuple[float, float] = (1, 1)) -> list[Sample]:
         sides = zip(self.augmentation.largest_output(), shares, strict=True)
         height, width = (min(side, round_up(math.ceil(side * share), PATCH)) for side, share in sides)
+        image = torch.zeros(3, height, width, dtype=torch.uint8)
+
         objects = self._sample_objects
-        boxes = _large_boxes(objects, height, width)
-        masks = CropMasks([MaskCrop(0, 0, np.ones((height, width), bool))] * objects) if self._masks else None
-        image, classes = torch.zeros(3, height, width, dtype=torch.uint8), torch.zeros(objects, dtype=torch.int64)
-        ignored = _large_boxes(self._sample_ignored, height, width) if self._sample_ignored else None
-        return [Sample(image, Instances(boxes, classes, masks=masks), seed, ignored=ignored) for seed in range(count)]
+        masks = None
+        if self._masks:
+            masks = CropMasks([MaskCrop(0, 0, np.ones((height, width), bool))] * objects)
+        classes = torch.zeros(objects, dtype=torch.int64)
+        instances = Instances(_large_boxes(objects, height, width), classes, masks=masks)
+
+        ignored = None
+        if self._sample_ignored:
+            ignored = _large_boxes(self._sample_ignored, height, width)
+        return [Sample(image, instances, seed, ignored=ignored) for seed in range(count)]
 
     def worst_evaluation(self, model: Trainable, execution: Execution) -> None:
         """One image is what must fit: validation halves its batch until it does."""
@@ -220,7 +264,9 @@ class PresetJob(Job):
         model.train()
 
     def summary(self) -> dict[str, str]:
-        shown = ", ".join(self.classes[:8]) + (", ..." if len(self.classes) > 8 else "")
+        shown = ", ".join(self.classes[:MOST_CLASSES_SHOWN])
+        if len(self.classes) > MOST_CLASSES_SHOWN:
+            shown += ", ..."
         steps = self.settings.max_iter or 0
         return {
             "model": f"{self.name}, {'boxes and masks' if self._masks else 'boxes'}",
@@ -251,6 +297,7 @@ class PresetJob(Job):
         reporter.show_evaluation(iteration, *validation.details, is_best=is_best, is_final=is_final)
 
     def _on_one_canvas(self, samples: list[Sample]) -> list[Sample]:
+        """Give a step's images one shape, on every rank, so that they can share a pass."""
         own = enclosing_size(sample.image.shape[1:] for sample in samples)
         canvas = enclosing_size(self.comm.all_gather(own))
         return [on_canvas(sample, canvas) for sample in samples]
@@ -282,10 +329,12 @@ class PresetJob(Job):
 
 def _large_boxes(count: int, height: int, width: int) -> torch.Tensor:
     """Return (count, 4) corners of boxes that each cover a quarter of the image."""
-    corners = torch.rand(count, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float32) / 2
-    return torch.cat([corners, corners + 0.5], 1) * torch.tensor([width, height] * 2)
+    generator = torch.Generator().manual_seed(0)
+    top_left = torch.rand(count, 2, generator=generator, dtype=torch.float32) / 2  # (count, 2), as shares of the sides
+    return torch.cat([top_left, top_left + 0.5], dim=1) * torch.tensor([width, height, width, height])
 
 
 def _fingerprint(records: Records) -> str:
+    """Hash the images' sizes and labels, and not their paths, so that moving the data does not count as a change."""
     arrays = records.sizes, records.object_counts, records.class_ids, records.boxes
     return hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in arrays)).hexdigest()[:16]

@@ -23,15 +23,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Progress:
-    """The data's position, the schedule and every random draw follow from the seed and `steps`."""
+    """How far a run has come. The data's position, the schedule and every random draw follow from `steps`."""
 
     steps: int = 0
-    skipped_steps: int = 0
-    bad_in_a_row: int = 0
+    skipped_steps: int = 0  # whose gradient was not finite
+    bad_in_a_row: int = 0  # such steps since the last good one
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # since the last line of metrics.json
     metric_lines: int = 0  # those after them are from steps that a resumed run does again
 
-    best_merit: float | None = None
+    best_merit: float | None = None  # the mean of box and mask AP, which picks the best weights
     evaluations_without_gain: int = 0
     evaluated_at: int | None = None
     scores: dict[str, float | None] = field(default_factory=dict)  # of that evaluation
@@ -43,21 +43,26 @@ class Progress:
         """Return whether these weights are the best so far."""
         is_best = self.best_merit is None or (merit is not None and merit > self.best_merit)
         if is_best:
-            self.best_merit, self.best_scores, self.evaluations_without_gain = merit, scores, 0
-        elif self.evaluated_at != self.steps:
+            self.best_merit = merit
+            self.best_scores = scores
+            self.evaluations_without_gain = 0
+        elif self.evaluated_at != self.steps:  # an evaluation that is done again counts once
             self.evaluations_without_gain += 1
-        self.evaluated_at, self.scores = self.steps, scores
+        self.evaluated_at = self.steps
+        self.scores = scores
         self.test_scores = {}  # the run goes on after an earlier end
         return is_best
 
     def is_over(self, max_iter: int, early_stopping: int | None) -> bool:
-        return self.steps >= max_iter or (
-            early_stopping is not None and self.evaluations_without_gain >= early_stopping
-        )
+        if early_stopping is not None and self.evaluations_without_gain >= early_stopping:
+            return True
+        return self.steps >= max_iter
 
 
 @dataclass(frozen=True)
 class _RankMemory:
+    """The memory settings with which a rank started, and those that recovery has brought it to."""
+
     given: dict[str, bool | int | str | None]
     reached: MemorySettings
 
@@ -83,8 +88,9 @@ class Checkpoint:
 
 def write_checkpoint(folder: Path, content: dict[str, Any], progress: Progress, kept: int) -> Path:
     path = folder / CHECKPOINT_FILE.format(progress.steps)
-    if bad := next((name for name, tensor in content["model"].items() if not tensor.isfinite().all()), None):
-        raise MemdetError(f"{path} was not written: '{bad}' holds NaN or infinite values. Lower optimizer.lr.")
+    for name, tensor in content["model"].items():
+        if not tensor.isfinite().all():
+            raise MemdetError(f"{path} was not written: '{name}' holds NaN or infinite values. Lower optimizer.lr.")
     try:
         with replacing(path) as partial, partial.open("wb") as file:
             torch.save({"format_version": FORMAT_VERSION, "progress": asdict(progress), **content}, file)
@@ -98,9 +104,11 @@ def prune_checkpoints(folder: Path, progress: Progress, kept: int) -> None:
     """Keep the last `kept`, and until the run has finished the last whose weights have given a finite gradient."""
     # A later one can only be a damaged one that this run has passed over.
     found = {steps: path for steps, path in checkpoints_in(folder).items() if steps <= progress.steps}
-    sound = max((steps for steps in found if steps < progress.steps - progress.bad_in_a_row), default=None)
+    last_good_step = progress.steps - progress.bad_in_a_row
+    last_sound = max((steps for steps in found if steps < last_good_step), default=None)
+    has_finished = progress.finished_at == progress.steps
     for steps in list(found)[:-kept]:
-        if steps != sound or progress.finished_at == progress.steps:
+        if steps != last_sound or has_finished:
             with suppress(OSError):  # Windows refuses while someone has it open; the next save tries again
                 found[steps].unlink()
 
@@ -133,8 +141,10 @@ def read_last_checkpoint(folder: Path) -> Checkpoint | None:
     """Return the newest checkpoint that is whole, or None if the folder has none at all."""
     found = checkpoints_in(folder)
     for path in reversed(found.values()):
-        if (content := _read(path)) is not None:
-            return Checkpoint(path, content, _latest_progress(folder, _checked_progress(content, path)))
+        content = _read(path)
+        if content is not None:
+            progress = _checked_progress(content, path)
+            return Checkpoint(path, content, _latest_progress(folder, progress))
         logger.warning("%s is damaged, and is passed over.", path)
     if found:
         raise InputError(
@@ -145,6 +155,7 @@ def read_last_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
+    """Return a checkpoint's content, or None if the file is damaged."""
     try:
         with path.open("rb") as file:
             if not _is_whole(file):
@@ -182,6 +193,7 @@ def _is_whole(file: Any) -> bool:
 
 
 def _latest_progress(folder: Path, saved: Progress) -> Progress:
+    """A checkpoint is written before its step's evaluation. progress.json adds the outcome, if there was one."""
     with suppress(OSError, ValueError, TypeError):  # without it, the evaluation is done again
         later = as_typed(Progress, json.loads((folder / PROGRESS_FILE).read_text(encoding="utf-8")))
         if later.steps == saved.steps:

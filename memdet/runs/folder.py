@@ -1,6 +1,5 @@
 """Where a run is written. A new run never takes an old one's folder, and two cannot share one."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,12 +22,14 @@ REPLACED = (
 
 
 class _InUseError(InputError):
-    pass
+    """Another run holds the folder's lock."""
 
 
 def named_folder(output_dir: str | None, name: str) -> Path:
     """Return `train.output_dir`, or the last run among output/NAME, output/NAME-2, ..."""
-    return _numbered(name, _last_number(name)) if output_dir is None else Path(output_dir).expanduser()
+    if output_dir is None:
+        return _numbered(name, _last_number(name))
+    return Path(output_dir).expanduser()
 
 
 @contextmanager
@@ -36,21 +37,33 @@ def claim_folder(output_dir: str | None, name: str, resume: bool) -> Iterator[Pa
     """Hold a folder to train in: the named one, or for a new run with no `train.output_dir` the next free number."""
     with ExitStack() as stack:
         if output_dir is None and not resume:
-            for number in itertools.count(_last_number(name) + 1):
-                with suppress(_InUseError):
-                    folder = stack.enter_context(locked(_numbered(name, number)))
-                    break
+            folder = _lock_next_free(name, stack)
         else:
             folder = stack.enter_context(locked(named_folder(output_dir, name)))
-        if has_detectron2_config(folder):
-            raise InputError(f"{folder} has a {CONFIG_FILE} that is damaged or is not memdet's. Set train.output_dir.")
-        if holds_run(folder) and not resume:
-            raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or set train.output_dir.")
-        others = (path for pattern in REPLACED for path in folder.glob(pattern))
-        if (other := next(others, None)) and not _was_used(folder):
-            raise InputError(f"A run would replace {other}, which belongs to no run. Move it, or set train.output_dir.")
+        _require_nothing_to_lose(folder, resume)
         remove_partial_files(folder)
         yield folder
+
+
+def _lock_next_free(name: str, stack: ExitStack) -> Path:
+    number = _last_number(name) + 1
+    while True:
+        try:
+            return stack.enter_context(locked(_numbered(name, number)))
+        except _InUseError:  # another run has just begun there
+            number += 1
+
+
+def _require_nothing_to_lose(folder: Path, resume: bool) -> None:
+    if has_detectron2_config(folder):
+        raise InputError(f"{folder} has a {CONFIG_FILE} that is damaged or is not memdet's. Give another --output.")
+    if holds_run(folder) and not resume:
+        raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or give another --output.")
+    if _was_used(folder):
+        return
+    for pattern in REPLACED:
+        for path in folder.glob(pattern):
+            raise InputError(f"A run would replace {path}, which belongs to no run. Move it, or give another --output.")
 
 
 @contextmanager
@@ -63,7 +76,7 @@ def locked(folder: Path) -> Iterator[Path]:
         with suppress(NotImplementedError):  # some network file systems have no locks
             lock.acquire()
     except Timeout:
-        raise _InUseError(f"Another run is using {folder} right now. Stop it, or set train.output_dir.") from None
+        raise _InUseError(f"Another run is using {folder} right now. Stop it, or give another --output.") from None
     except OSError as error:
         raise InputError(f"train.output_dir {folder} cannot be created or written: {error.strerror}.") from error
     try:
@@ -75,13 +88,18 @@ def locked(folder: Path) -> Iterator[Path]:
 
 
 def _was_used(folder: Path) -> bool:
-    """An evaluation, or a start that failed, leaves a log and no config.yaml."""
-    has_log = (folder / LOG_FILE).is_file() and LOG_LINE.search((folder / LOG_FILE).read_bytes())
-    return holds_run(folder) or (folder / CONFIG_FILE).exists() or bool(has_log)
+    """Say whether memdet has written here. An evaluation, or a start that failed, leaves a log and no config.yaml."""
+    if holds_run(folder) or (folder / CONFIG_FILE).exists():
+        return True
+    log = folder / LOG_FILE
+    return log.is_file() and bool(LOG_LINE.search(log.read_bytes()))
 
 
 def _remove_if_unused(created: list[Path]) -> None:
-    files = list(created[0].iterdir()) if created else []
+    """Take back the folders that a failed start made. `created` has them from the innermost outwards."""
+    if not created:
+        return
+    files = list(created[0].iterdir())
     if {file.name for file in files} <= {LOCK_FILE, LOG_FILE}:
         for file in files:
             file.unlink()
@@ -90,9 +108,16 @@ def _remove_if_unused(created: list[Path]) -> None:
 
 
 def _numbered(name: str, number: int) -> Path:
-    return RUNS / (name if number <= 1 else f"{name}-{number}")
+    if number <= 1:
+        return RUNS / name
+    return RUNS / f"{name}-{number}"
 
 
 def _last_number(name: str) -> int:
-    named = {path: re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in RUNS.glob("*/")}
-    return max((int(match[1] or 1) for path, match in named.items() if match and holds_run(path)), default=0)
+    """Return the highest number among the runs called NAME, NAME-2, ..., or 0 if there is none."""
+    last = 0
+    for path in RUNS.glob("*/"):
+        match = re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name)
+        if match and holds_run(path):
+            last = max(last, int(match[1] or 1))
+    return last

@@ -28,8 +28,12 @@ SAMPLE_FILE = "samples/sample_{}.jpg"
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """Return the folder's checkpoints by step, the oldest first."""
-    named = {path: re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in folder.glob("checkpoint_*.pt")}
-    return dict(sorted((int(match[1]), path) for path, match in named.items() if match))
+    by_step = {}
+    for path in folder.glob("checkpoint_*.pt"):
+        match = re.fullmatch(r"checkpoint_(\d+)\.pt", path.name)
+        if match:
+            by_step[int(match[1])] = path
+    return dict(sorted(by_step.items()))
 
 
 def has_weights(folder: Path) -> bool:
@@ -43,14 +47,16 @@ def has_detectron2_config(folder: Path) -> bool:
 
 
 def holds_run(folder: Path) -> bool:
-    """A start that failed before its first step has left nothing worth keeping."""
+    """Say whether the folder has anything worth keeping. A start that failed before its first step has not."""
     if checkpoints_in(folder) or has_weights(folder) or has_detectron2_config(folder):
         return True
     metrics = folder / METRICS_FILE
-    return (folder / CONFIG_FILE).is_file() and metrics.is_file() and b'"lr"' in metrics.read_bytes()
+    has_logged_a_step = metrics.is_file() and b'"lr"' in metrics.read_bytes()
+    return has_logged_a_step and (folder / CONFIG_FILE).is_file()
 
 
 def unwritable(path: Path, error: BaseException) -> MemdetError:
-    last = max(checkpoints_in(path.parent).items(), default=None)
-    way_on = f"--resume goes on from {last[1].name}" if last else "--resume starts again"
-    return MemdetError(f"{path} could not be written: {cause_of(error)}. Once that is mended, {way_on}.")
+    """Return the error for a file of a run that could not be written, with the way to go on."""
+    checkpoints = list(checkpoints_in(path.parent).values())
+    way_on = f"goes on from {checkpoints[-1].name}" if checkpoints else "starts again"
+    return MemdetError(f"{path} could not be written: {cause_of(error)}. Once that is mended, --resume {way_on}.")

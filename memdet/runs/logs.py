@@ -12,6 +12,8 @@ from memdet.runs.layout import LOG_FILE, METRICS_FILE, PLAN_FILE, TRACKERS_FILE,
 
 
 class LogFiles:
+    """Each line is written at once, so that a run that is killed has lost none."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._unwritten: dict[str, str] = {}
@@ -21,15 +23,19 @@ class LogFiles:
 
     def append_metrics(self, iteration: int, values: Mapping[str, Any]) -> None:
         """As in detectron2, the first step is iteration 0."""
-        finite = {name: None if value is None or not math.isfinite(value) else value for name, value in values.items()}
-        self._append(METRICS_FILE, json.dumps({"iteration": iteration, **finite}))
+        line: dict[str, Any] = {"iteration": iteration}
+        for name, value in values.items():
+            is_finite = value is not None and math.isfinite(value)
+            line[name] = value if is_finite else None  # JSON has no NaN
+        self._append(METRICS_FILE, json.dumps(line))
 
     def truncate_metrics(self, count: int | None) -> int:
         """Cut metrics.json down to its first `count` lines, less any that a crash tore. Return how many are left."""
         path = self.folder / METRICS_FILE
         try:
             text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
-            lines = [line for line in text.splitlines(True)[:count] if line[0] == "{" and line.endswith("}\n")]
+            first_lines = text.splitlines(keepends=True)[:count]
+            lines = [line for line in first_lines if line.startswith("{") and line.endswith("}\n")]
             if "".join(lines) != text:
                 write_text(path, "".join(lines))
         except OSError as error:

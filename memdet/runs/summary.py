@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Summary:
+    """One evaluation of some weights on some images."""
+
     step: int
     image_count: int
     fingerprint: str  # of the images' names

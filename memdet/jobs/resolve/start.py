@@ -11,7 +11,8 @@ from omegaconf import DictConfig
 from memdet.config.architecture import architecture_of
 from memdet.config.completing import draft_of
 from memdet.config.draft import Change, Draft, writable_copy
-from memdet.config.lazy import as_config, load_config, run_registration, target_of
+from memdet.config.files import load_config, run_registration
+from memdet.config.lazy import as_config, target_of
 from memdet.config.presets import load_preset, split_preset
 from memdet.config.selection import Selection
 from memdet.errors import ConfigError, InputError

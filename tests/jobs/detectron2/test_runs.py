@@ -111,7 +111,7 @@ def test_resume_takes_over_a_run_of_detectron2s_own_script(registration, tmp_pat
     from detectron2.config import LazyConfig, instantiate
     from detectron2.engine import SimpleTrainer, hooks
 
-    from memdet.config.lazy import run_registration
+    from memdet.config.files import run_registration
 
     run_registration(registration)
     config = LazyConfig.apply_overrides(LazyConfig.load(str(CONFIG)), THEIR_DATA)
