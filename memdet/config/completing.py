@@ -24,7 +24,7 @@ def draft_of(name: str, config: DictConfig, source: PathOrName, is_record: bool 
     A run's record (`is_record`) gets no new arguments for its model: one that it lacks keeps the model's default.
     """
     _require_sections(config, source)
-    defaults = _plain_defaults()
+    defaults = plain_defaults()
     if _is_for_detectron2(config, source):
         detectron2.require_calls(config, source)
         changes = detectron2.in_our_terms(config, defaults)
@@ -59,7 +59,8 @@ def _is_for_detectron2(config: DictConfig, source: PathOrName) -> bool:
     return not is_ours
 
 
-def _plain_defaults() -> DictConfig:
+def plain_defaults() -> DictConfig:
+    """Return `train` and `dataloader` with every key at its default."""
     common = configs_folder() / "common"
     return as_config({section: load_config(common / file)[section] for section, file in PLAIN_SECTIONS.items()})
 

@@ -17,6 +17,13 @@ from memdet.runs.migrate import upgrade_config, value_of
 
 CONFIG_SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 DETECTRON2_FAMILY = "detectron2"
+# A record holds values where the config held references. These are the keys that followed another, and that other.
+REFERENCES = {
+    "lr_multiplier.max_iter": "train.max_iter",
+    "optimizer.params.base_lr": "optimizer.lr",
+    "model.image_size": "train.image_size",
+    "dataloader.train.augmentation.image_size": "train.image_size",
+}
 MOST_VALUES, MOST_LEVELS = 1_000_000, 32  # far above those of any real run
 
 
@@ -87,14 +94,21 @@ def by_dotted_key(node: Any, key: str = "") -> dict[str, Any]:
     """Flatten recorded sections, for comparing two runs. A list of numbers stays whole."""
     if isinstance(node, list) and any(isinstance(item, Mapping | str) for item in node):
         node = dict(enumerate(node))
-    if isinstance(node, str):
-        return {key: re.sub(r" at 0x[0-9a-fA-F]+", "", node)}  # an object is recorded as text, with its address
     if not isinstance(node, Mapping):
-        return {key: node}
+        return {key: without_addresses(node)}
     flat = {}
     for name, child in node.items():
         flat |= by_dotted_key(child, f"{key}.{name}".lstrip("."))
     return flat
+
+
+def without_addresses(value: Any) -> Any:
+    """An object is recorded as its text, which may hold its address in memory, and that differs from run to run."""
+    if isinstance(value, list):
+        return [without_addresses(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", value)
+    return value
 
 
 def _load(path: Path) -> Any:

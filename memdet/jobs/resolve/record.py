@@ -27,16 +27,9 @@ from memdet.engine import schedule
 from memdet.engine.optimizer import parameter_groups
 from memdet.errors import ConfigError
 from memdet.models import model_class
-from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
+from memdet.runs.description import DETECTRON2_FAMILY, REFERENCES, RunDescription
 from memdet.runs.layout import CONFIG_FILE
 
-# The file holds values where the config held references. These come back, so that an override reaches both ends.
-REFERENCES = {
-    "lr_multiplier.max_iter": "train.max_iter",
-    "optimizer.params.base_lr": "optimizer.lr",
-    "model.image_size": "train.image_size",
-    "dataloader.train.augmentation.image_size": "train.image_size",
-}
 LOCAL_TRACKER = "tensorboard"  # it only writes into the run's folder
 WAY_OUT = "To resume or repeat it, give the --config-file that it was made from."
 
@@ -60,7 +53,7 @@ def stored_config(folder: Path, record: RunDescription, given: Collection[str] =
     with blaming(file):
         _check(config, calls, given)
 
-    for key, source in REFERENCES.items():
+    for key, source in REFERENCES.items():  # they come back, so that an override reaches both ends
         value = OmegaConf.select(config, key)
         if value is not None and value == OmegaConf.select(config, source):
             OmegaConf.update(config, key, f"${{{source}}}")
