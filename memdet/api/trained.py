@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from memdet.config.lazy import run_registration
+from memdet.config.files import run_registration
 from memdet.config.overrides import parse_overrides
 from memdet.config.selection import PathOrName
 from memdet.data.options import PREFIX, DatasetOptions

@@ -13,7 +13,6 @@ from memdet.errors import MemdetError, WeightsError
 from memdet.models import FAMILIES, architecture_modules, model_class
 from memdet.models.pretrained.architecture import REFUSED, Architecture, config_from_shapes
 from memdet.models.pretrained.sources import KEYWORDS, Pretrained, read_description
-from memdet.models.vitdet.architecture import LIGHT_PRESET  # noqa: F401
 from memdet.runs.description import RunDescription
 from memdet.runs.layout import CONFIG_FILE
 from memdet.runs.weights import run_of, weights_file

@@ -1,6 +1,6 @@
 """Reading configs/tiers, which tools/tune_presets.py writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -32,6 +32,7 @@ class Tuned:
     transfer_seconds: float  # in a step
     gflop_per_image: int  # recomputation included
     million_parameters: int
+    timing: dict[str, list[float]] = field(default_factory=dict)  # what memdet.timing.scaling needs
 
     @property
     def on_host(self) -> str:

@@ -27,7 +27,7 @@ class Spec:
     """
 
     # The fields that a config may set to "auto", for the model's `adapt_to` to replace with what the data needs.
-    takes_auto: ClassVar[tuple[str, ...]] = ("anchor_size",)
+    takes_auto: ClassVar[tuple[str, ...]] = ()
 
     num_classes: PositiveInt = 80
     max_detections: PositiveInt = 100
@@ -61,23 +61,6 @@ class Spec:
 
     def plain(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
-
-    def require_at_least(self, least: int, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            for number in value if isinstance(value, tuple) else (value,):
-                if type(number) is not int or number < least:
-                    raise ConfigError(f"model.{name} is {value!r}, but takes whole numbers of at least {least}.")
-
-    def require_share_of_image(self, name: str) -> None:
-        if not 0 < (value := getattr(self, name)) <= 1:
-            raise ConfigError(f"model.{name} is {value}, but is a share of train.image_size: 0 to 1.")
-
-    def require_fraction(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if not isinstance(value, int | float) or not 0 <= value < 1:
-                raise ConfigError(f"model.{name} is {value!r}, but must be at least 0 and less than 1.")
 
 
 def require_settings(config: Mapping[str, Any], source: str, **allowed: Any) -> None:

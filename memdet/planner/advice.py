@@ -1,24 +1,19 @@
 """What else the user could do. Every change that is said to fit has been traced."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from omegaconf import DictConfig, OmegaConf
 
-from memdet.config.lazy import target_of
-from memdet.config.presets import load_preset, smaller_presets
-from memdet.config.selection import Resolved
+from memdet.config.presets import smaller_presets
 from memdet.engine.job import Job
 from memdet.execution import MemorySettings
 from memdet.jobs.preset import PresetJob
-from memdet.log import Collected, notes_to
+from memdet.jobs.variants import with_keys, with_preset
 from memdet.memory.cards import smallest_card_gb
 from memdet.memory.footprint import Footprint
-from memdet.models.protocol import DataProfile, DetectionModel, Trainable
+from memdet.models.protocol import DetectionModel, Trainable
 from memdet.planner.budget import Budget
 from memdet.planner.costs import Costs
 from memdet.planner.host import RAM_RESERVE_BYTES, Host
@@ -70,7 +65,7 @@ def enlargement_notes(job: Job, model: Trainable, planned: tuple[Costs, MemorySe
     saving = f"{1 - (own_size / size) ** 2:.0%} of the pixels"
     if planned:
         costs, memory = planned
-        smaller = Costs(_changed(job, {"train.image_size": own_size}), costs.target, costs.world_size)
+        smaller = Costs(with_keys(job, {"train.image_size": own_size}), costs.target, costs.world_size)
         as_it_is = costs.footprint(memory, mixed=False)
         at_own_size = smaller.footprint(memory, mixed=False)
         saved_bytes = as_it_is.peak_reserved_bytes - at_own_size.peak_reserved_bytes
@@ -146,21 +141,14 @@ def _at_their_leanest(changes: Iterable[tuple[str, Job]], costs: Costs, space: S
 
 def _smaller_presets(job: PresetJob) -> Iterator[tuple[str, Job]]:
     for name in smaller_presets(job.name):
-        config = load_preset(name)
-        target_of(config.model).adapt_to(DataProfile(job.objects), config.model, set())
-        for key in {"num_classes", "masks", "max_detections"} & set(job.config.model):
-            config.model[key] = job.config.model[key]
-        config.dataloader.train.augmentation.mosaic = getattr(job.augmentation, "mosaic", 0)
-        config.train.checkpointing = job.config.train.checkpointing
-        size = min(config.train.image_size, job.config.train.image_size)
-        config.train.image_size = size
-        yield f"--preset {name} train.image_size={size}", _stand_in(name, config, job.objects)
+        smaller = with_preset(job, name)
+        yield f"--preset {name} train.image_size={smaller.settings.image_size}", smaller
 
 
 def _smaller_sizes(job: PresetJob) -> Iterator[tuple[str, Job]]:
     sizes = {job.config.train.image_size * quarters // 4 // SIZE_STEP * SIZE_STEP for quarters in (3, 2, 1)}
     for size in sorted(sizes - {0}, reverse=True):
-        yield f"train.image_size={size}", _changed(job, {"train.image_size": size})
+        yield f"train.image_size={size}", with_keys(job, {"train.image_size": size})
 
 
 def _frozen(job: PresetJob, costs: Costs) -> Iterator[tuple[str, Job]]:
@@ -169,16 +157,4 @@ def _frozen(job: PresetJob, costs: Costs) -> Iterator[tuple[str, Job]]:
     depth = max(model.depth_of(name) or 0 for name, _ in model.named_parameters())
     for blocks in sorted({depth * quarters // 4 for quarters in (1, 2, 3, 4)}):
         if blocks > job.settings.freeze_blocks:
-            yield f"train.freeze_blocks={blocks}", _changed(job, {"train.freeze_blocks": blocks})
-
-
-def _changed(job: PresetJob, changes: dict[str, Any]) -> PresetJob:
-    config: DictConfig = copy.deepcopy(job.config)
-    for key, value in changes.items():
-        OmegaConf.update(config, key, value)
-    return _stand_in(job.name, config, job.objects)
-
-
-def _stand_in(name: str, config: DictConfig, objects: int) -> PresetJob:
-    with notes_to(Collected()):  # the user has had the real job's
-        return PresetJob(Resolved(name, config), None, objects)
+            yield f"train.freeze_blocks={blocks}", with_keys(job, {"train.freeze_blocks": blocks})

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from memdet.config.selection import Selection, resolve
+from memdet.config.selection import Selection
 from memdet.config.tiers import Tuned
 from memdet.execution import DeviceProfile, MemorySettings, OptimizerState
 from memdet.jobs.preset import PresetJob
+from memdet.jobs.resolve import resolve
 from memdet.memory.cards import Card
 from memdet.planner.costs import Costs
 from memdet.planner.fastest import placements_by_speed
@@ -17,7 +18,7 @@ from memdet.units import GIB
 
 
 def preset_job(name: str, objects: int | None = None, overrides: Mapping[str, Any] | None = None) -> PresetJob:
-    return PresetJob(resolve(Selection(name, overrides=overrides or {})), None, objects)
+    return PresetJob(resolve(Selection(name, overrides=overrides or {}), "plan"), objects)
 
 
 def preset_costs(

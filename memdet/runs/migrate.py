@@ -17,8 +17,11 @@ from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
 
 AUGMENTATION = "dataloader.train.augmentation"
 
+# How labels were read before there were oriented boxes. The first runs of format 2 lack these keys too.
+BEFORE_ORIENTED_BOXES = {"dataloader.dataset.corners": "never", "dataloader.dataset.dont_care": "class"}
 # The keys that format 1 lacks, each with the value that gives what its runs did. New runs have other defaults.
 FORMAT_1_VALUES: dict[str, Any] = {
+    **BEFORE_ORIENTED_BOXES,
     "dataloader.train.one_shape": False,
     "dataloader.dataset.colours": "stored",
     "dataloader.train.limit_empty_tiles": False,
@@ -26,7 +29,7 @@ FORMAT_1_VALUES: dict[str, Any] = {
     "dataloader.dataset.group_copies": False,
 }
 # Of those, the keys that hold only for the run's own data. Other data is read as its labels were meant.
-FOR_ITS_OWN_DATA = ("dataloader.dataset.literal_labels",)
+FOR_ITS_OWN_DATA = ("dataloader.dataset.literal_labels", *BEFORE_ORIENTED_BOXES)
 # How release 0.1.0 scaled deep pixels, found splits and named classes. Release 0.2.0 stored each of these as `legacy`.
 FIRST_RELEASE_RULES = {"levels": "legacy", "splits": "legacy", "class_list": "legacy"}
 # The defaults of vitdet_s that were tuned anew when it got model.class_pool.
@@ -45,6 +48,8 @@ def upgrade_config(config: dict[str, Any], format_version: int, is_detectron2: b
     if dataset and not is_detectron2:  # detectron2's own mapper reads the pixels
         _name_first_release_rules(dataset, where_missing=FIRST_RELEASE_RULES)
     if dataset:
+        for key, value in BEFORE_ORIENTED_BOXES.items():
+            dataset.setdefault(key.removeprefix(PREFIX), value)
         for name, default in asdict(DEFAULTS).items():
             dataset.setdefault(name, default)
     _group(config, "train").setdefault("tile_size", None)
