@@ -53,7 +53,6 @@ class Operation:
     units: int = 0
     products: tuple[Product, ...] = ()
     element_bytes: int = 4  # of the products' operands, which decides whether tensor cores can multiply them
-    is_aligned: bool = True  # whether their rows are multiples of 16 bytes, as the fastest kernels need
     launches: int = 1
     extra_bytes: int = 0  # moved by kernels that run before or after the products, and so cannot overlap them
     listed_tensors: int = 0  # of a `_foreach` operator, each of which the host has to look at

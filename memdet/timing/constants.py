@@ -42,7 +42,6 @@ class Constants:
 
     memory_share: float  # of the memory's peak bandwidth
     arithmetic_shares: dict[Kind, float]  # of the peak rate at the boost clock, which cards often exceed
-    unaligned_share: float  # how much of that is left to a product whose rows are not multiples of 16 bytes
     cycles: dict[Kind, float]  # of one multiprocessor, for a unit of work or for an entry of a product's result
 
 
@@ -59,4 +58,4 @@ def assemble(shared: dict[str, float], own: dict[str, float]) -> Constants:
         if name.startswith("cycles: "):
             cycles[name.removeprefix("cycles: ")] = value
     arithmetic_shares: dict = {name: value for name, value in own.items() if name != "memory"}
-    return Constants(own["memory"], arithmetic_shares, shared["unaligned"], cycles)
+    return Constants(own["memory"], arithmetic_shares, cycles)

@@ -42,7 +42,6 @@ class Demands:
 
     kinds: NDArray[np.intp]  # (N,), as places in KINDS
     arithmetic: Seconds  # of the products, in whole tiles and waves
-    is_aligned: NDArray[np.bool_]  # (N,)
     units: Seconds  # if a unit of work, or an entry of a product's result, took one cycle
     memory: Seconds  # the traffic that overlaps those two
     extra_memory: Seconds  # the traffic that does not
@@ -56,7 +55,6 @@ class Demands:
         return cls(
             kinds=np.array([KINDS.index(operation.kind) for operation in operations], np.intp),
             arithmetic=arithmetic,
-            is_aligned=np.array([operation.is_aligned for operation in operations], bool),
             units=units,
             memory=memory,
             extra_memory=extra_memory,
@@ -66,7 +64,6 @@ class Demands:
 
     def computing_seconds(self, constants: Constants) -> Seconds:
         shares = np.array([constants.arithmetic_shares.get(kind, 1.0) for kind in KINDS])[self.kinds]
-        shares = np.where(self.is_aligned, shares, constants.unaligned_share * shares)
         cycles = np.array([constants.cycles.get(kind, 0.0) for kind in KINDS])[self.kinds]
         return self.arithmetic / shares + cycles * self.units
 

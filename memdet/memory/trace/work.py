@@ -18,7 +18,6 @@ from memdet.memory.trace.ledger import tensors_in
 from memdet.memory.trace.shapes import convolution_format
 from memdet.units import round_up
 
-ALIGNMENT_BYTES = 16
 ATTENTION_WIDTH_MULTIPLE = 32  # the fused kernels are built for heads of these widths
 TRITON_TILE_SIDE = 8  # memdet's attention kernel covers a window with square tiles of tokens
 TENSORS_PER_LAUNCH = 48  # of a `_foreach` operator over three lists (MultiTensorApply.cuh)
@@ -128,10 +127,7 @@ def _matrix_product(call: OperatorCall) -> Operation:
     left, right = call.inputs[-2:]  # (..., rows, depth) and (..., depth, columns); a term to add comes before them
     rows, depth = left.shape[-2:]
     product = Product(prod(left.shape[:-2]), rows, right.shape[-1], depth)
-    element_bytes = left.element_size()
-    row_lengths = [max(matrix.stride()[-2:]) for matrix in (left, right, call.outputs[0])]
-    is_aligned = all(length * element_bytes % ALIGNMENT_BYTES == 0 for length in row_lengths)
-    return Operation(call.name, "product", call.moved_bytes, 0, (product,), element_bytes, is_aligned)
+    return Operation(call.name, "product", call.moved_bytes, products=(product,), element_bytes=left.element_size())
 
 
 @dataclass(frozen=True)
@@ -174,7 +170,9 @@ class _Convolution:
             return Operation(name, kind, moved_bytes, units=multiply_adds, launches=launches)
         element_bytes = self.weight.element_size()
         relayout_bytes = 0
-        if element_bytes == 2 and not self.is_channels_last:
+        # The forward pass of a 1x1 convolution is a plain matrix product in either layout.
+        suits_any_layout = name == "convolution" and prod(self.weight.shape[2:]) == 1
+        if element_bytes == 2 and not self.is_channels_last and not suits_any_layout:
             # Tensor cores need channels last, so cuDNN rewrites each of the three tensors.
             relayout_bytes = 2 * len(products) * tensor_bytes
             launches += 3 * len(products)
