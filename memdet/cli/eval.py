@@ -13,7 +13,7 @@ from memdet.errors import InputError
 if TYPE_CHECKING:
     from memdet.api.evaluate import Scores
 
-TASKS = {"bbox": "boxes", "segm": "masks"}
+TASKS = {"obb": "oriented", "bbox": "boxes", "segm": "masks"}
 MOST_CLASSES = 20  # with more, the table has only the weakest
 WEAKEST_CLASSES = 10
 
@@ -66,6 +66,7 @@ def _as_json(scores: "Scores", with_threshold: bool) -> dict[str, Any]:
 
 def _precision_and_recall(scores: "Scores", arguments: argparse.Namespace) -> str:
     point: Any = scores.operating_point
+    boxes = "Oriented boxes" if "obb/AP" in scores else "Boxes"
     figures = (
         f"precision {_percent(point['precision'])}, recall {_percent(point['recall'])}, F1 {_percent(point['f1'])}"
     )
@@ -73,7 +74,7 @@ def _precision_and_recall(scores: "Scores", arguments: argparse.Namespace) -> st
         rows = [("", ["threshold", "precision", "recall"])]
         for name, own in scores.by_class.items():
             rows.append((name, [f"{own['threshold']:g}", _percent(own["precision"]), _percent(own["recall"])]))
-        return f"Boxes at IoU 0.5 and each class's threshold: {figures}.\n{_aligned(rows, cell_width=11)}"
+        return f"{boxes} at IoU 0.5 and each class's threshold: {figures}.\n{_aligned(rows, cell_width=11)}"
 
     if arguments.threshold is not None:
         which = "your threshold"
@@ -83,7 +84,7 @@ def _precision_and_recall(scores: "Scores", arguments: argparse.Namespace) -> st
         which = f"the threshold for a precision of {arguments.precision:g} in validation"
     else:
         which = "predict's threshold"
-    return f"Boxes at IoU 0.5 and {which}, {point['threshold']:g}: {figures}."
+    return f"{boxes} at IoU 0.5 and {which}, {point['threshold']:g}: {figures}."
 
 
 def _percent(share: float | None) -> str:
@@ -93,22 +94,22 @@ def _percent(share: float | None) -> str:
 def _table(scores: Mapping[str, float | None], corner: str = "") -> str:
     """Return a column for each task, and a row for each statistic and each class that has objects."""
     tasks = [task for task in TASKS if f"{task}/AP" in scores]
-    box_scores = {}
+    box_scores = {}  # an oriented model's own scores come last, and so replace those of its hulls
     for key, value in scores.items():
         task, _, name = key.partition("/")
-        if task == "bbox" and value is not None:
+        if task in ("bbox", "obb") and value is not None:
             box_scores[name] = value
-    overall_names = [name for name in box_scores if "-" not in name]
-    class_names = [name for name in box_scores if "-" in name]  # such as AP-cat
+    overall_names = [name for name in box_scores if not name.startswith("AP-")]
+    class_names = [name for name in box_scores if name.startswith("AP-")]  # such as AP-cat
     shown_classes = class_names
     if len(class_names) > MOST_CLASSES:
         shown_classes = sorted(class_names, key=lambda name: box_scores[name])[:WEAKEST_CLASSES]
 
     rows = [(corner, [TASKS[task] for task in tasks])]
     for name in overall_names + shown_classes:
-        values = [scores[f"{task}/{name}"] for task in tasks]
+        values = [scores.get(f"{task}/{name}") for task in tasks]
         rows.append((name, ["-" if value is None else f"{value:.1f}" for value in values]))
-    table = _aligned(rows, cell_width=8)
+    table = _aligned(rows, cell_width=10 if "obb" in tasks else 8)
     if len(shown_classes) < len(class_names):
         table += f"\nThese are the {len(shown_classes)} weakest of {len(class_names)} classes. --json has them all."
     return table

@@ -57,8 +57,7 @@ def exact_types(call: Any) -> dict[str, Any]:
             types[name] = Literal["auto"] | types[name]
         return types
     if is_dataclass(target) and any(map(_is_ours, getattr(target, "__mro__", ()))):
-        flip: Any = Literal["auto"] | bool
-        return {name: flip if kind == bool | str else kind for name, kind in plain_fields(target).items()}
+        return dict(plain_fields(target))
     return {}
 
 

@@ -31,10 +31,13 @@ class Validation:
 
     @property
     def merit(self) -> float | None:
-        """The figure that picks the best weights: the mean of box and mask AP."""
-        known = [score for name in ("bbox/AP", "segm/AP") if (score := self.scores.get(name)) is not None]
-        known = [score for score in known if math.isfinite(score)]
-        return sum(known) / len(known) if known else None
+        """The figure that picks the best weights: the mean of box and mask AP. Oriented boxes count as such."""
+        box_key = "obb/AP" if "obb/AP" in self.scores else "bbox/AP"
+        scores = [self.scores.get(box_key), self.scores.get("segm/AP")]
+        known = [score for score in scores if score is not None and math.isfinite(score)]
+        if not known:
+            return None
+        return sum(known) / len(known)
 
 
 class Job(ABC):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from memdet.data.annotations.orientation import as_stored
+from memdet.data.annotations.orientation import UPRIGHT, Turn, as_stored
 from memdet.data.images.reading import upright_size
 from memdet.errors import InputError, MemdetError
 from memdet.files import NO_ROOM, cause_of
@@ -27,6 +27,7 @@ TABLE_FILE = "detections.csv"
 DRAWN_FOLDER = "drawn"
 JPEG_QUALITY = 90
 COLUMNS = ("file", "frame", "time", "label", "class_id", "score", "x0", "y0", "x1", "y1")
+CORNER_COLUMNS = tuple(f"corner{number}_{axis}" for number in range(1, 5) for axis in "xy")
 # Where a spreadsheet may begin a cell, whatever its separator, and would take what follows for a formula.
 FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@－＝＋＠])""")
 
@@ -76,6 +77,7 @@ class OutputFolder:
         self._has_table = table and self._manifest.is_free(folder / TABLE_FILE)
         if table and not self._has_table:
             logger.warning("%s was not written by memdet, so it stays. --overwrite replaces it.", folder / TABLE_FILE)
+        self._has_header = False
         self._numbers = itertools.count(1)
         self._drawn_names: set[str] = set()
         self._stems: Counter[str] = Counter()
@@ -90,7 +92,7 @@ class OutputFolder:
             if self._has_table:  # Excel reads UTF-8 only after a byte order mark
                 stream = self._stream(TABLE_FILE, encoding="utf-8-sig", errors="backslashreplace", newline="")
                 self._table = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
-                self._table.writerow(COLUMNS)
+                self._streams.callback(self._write_header, COLUMNS)  # in case no image can be read
             self._files.enter_context(self._clip)
             self._add_prediction = self._open(PREDICTIONS_FILE)
             self._add_coco_result = self._open(COCO_RESULTS_FILE)
@@ -128,13 +130,19 @@ class OutputFolder:
                 {"id": image_id, "file_name": result.file, **result.place, "height": height, "width": width}
             )
             if self._has_table:
+                self._write_header(COLUMNS + CORNER_COLUMNS if result.oriented else COLUMNS)
                 self._table.writerows(_row(result, item) for item in result)
             for item in result.detections:
-                if (category_id := self._category_ids[item.class_id]) is not None:
-                    (x0, y0, x1, y1), rle = as_stored(item.box, item.mask, orientation, result.width, result.height)
-                    fields = {"category_id": category_id, "bbox": [x0, y0, x1 - x0, y1 - y0], "score": item.score}
-                    mask = {} if rle is None else {"segmentation": rle}
-                    self._add_coco_result({"image_id": image_id, **fields, **mask})
+                category_id = self._category_ids[item.class_id]
+                if category_id is not None:
+                    ids = {"image_id": image_id, "category_id": category_id}
+                    self._add_coco_result(ids | _coco_fields(result, item, orientation))
+
+    def _write_header(self, columns: Sequence[str]) -> None:
+        """Only the first result shows whether the model gives corners, so the table's header waits for it."""
+        if not self._has_header:
+            self._has_header = True
+            self._table.writerow(columns)
 
     def _open(self, name: str, before: str = "", after: str = "") -> Callable[[Any], None]:
         return self._streams.enter_context(json_list(self._stream(name, encoding="utf-8"), before, after))
@@ -177,7 +185,24 @@ class OutputFolder:
             raise MemdetError(f"{error.filename or self.folder} could not be written: {cause_of(error)}.") from error
 
 
+def _coco_fields(result: Result, item: Detection, orientation: int) -> dict[str, Any]:
+    """Return a detection's shapes and score, on the pixels that a photo with this EXIF orientation stores."""
+    (x0, y0, x1, y1), rle = as_stored(item.box, item.mask, orientation, result.width, result.height)
+    fields: dict[str, Any] = {"bbox": [x0, y0, x1 - x0, y1 - y0], "score": item.score}
+    if rle is not None:
+        fields["segmentation"] = rle
+    if item.corners is not None:
+        fields["corners"] = item.corners
+        if orientation != UPRIGHT:
+            turn = Turn.to_stored(orientation, result.width, result.height)
+            fields["corners"] = turn.corners(item.corners)[0].tolist()
+    return fields
+
+
 def _row(result: Result, item: Detection) -> list[Any]:
     file, label = (FORMULA.sub(r"\1'", text) for text in (result.file or "", item.label))
-    box = (round(side, 2) for side in item.box)
-    return [file, result.frame, result.time, label, item.class_id, round(item.score, 4), *box]
+    coordinates = list(item.box)
+    if item.corners is not None:
+        coordinates += itertools.chain.from_iterable(item.corners)
+    rounded = (round(coordinate, 2) for coordinate in coordinates)
+    return [file, result.frame, result.time, label, item.class_id, round(item.score, 4), *rounded]

@@ -100,9 +100,6 @@ def to_window(detections: Instances, input_size: Size, window: tuple[int, int, i
     return found[found.in_float32().has_area() & ~np.isnan(found.scores)]
 
 
-in_model_input = to_window  # a bridge for the old merging code in tiles.py, which nothing calls
-
-
 def paste_mask(detections: Instances, index: int, box: NDArray[np.floating]) -> MaskCrop | None:
     """Return the pixels of one detection's mask. A mask that spans its box is stretched over `box`."""
     assert isinstance(detections.masks, BoxMasks | ImageMasks)

@@ -36,6 +36,7 @@ from memdet.models.protocol import DetectionModel, Trainable
 from memdet.report import Reporter
 from memdet.runs.weights import with_run
 from memdet.structures import CropMasks, Instances, MaskCrop, Sample
+from memdet.structures.affine import box_corners
 from memdet.units import round_up
 
 TYPICAL_OBJECTS = 100  # in the densest image, when there is no data to ask
@@ -67,8 +68,8 @@ class PresetJob(Job):
             logger.info("A mosaic joins four images, so memory is planned for four times the most objects.")
 
     def _facts_for_augmentation(self) -> dict[str, Any]:
-        """Return the fields of one of memdet's augmentations that are no settings, but come from the data."""
-        facts: dict[str, Any] = {}
+        """Return the fields of one of memdet's augmentations that are no settings, but come from the job."""
+        facts: dict[str, Any] = {"oriented": self._oriented}
         if self.augmentation.extra is not None:
             facts["most_objects"] = self._sample_objects
             facts["class_count"] = len(self.classes)
@@ -248,7 +249,9 @@ class PresetJob(Job):
         if self._masks:
             masks = CropMasks([MaskCrop(0, 0, np.ones((height, width), bool))] * objects)
         classes = torch.zeros(objects, dtype=torch.int64)
-        instances = Instances(_large_boxes(objects, height, width), classes, masks=masks)
+        boxes = _large_boxes(objects, height, width)
+        corners = box_corners(boxes) if self._oriented else None  # the angle changes no tensor's size
+        instances = Instances(boxes, classes, masks=masks, corners=corners)
 
         ignored = None
         if self._sample_ignored:
@@ -268,8 +271,11 @@ class PresetJob(Job):
         if len(self.classes) > MOST_CLASSES_SHOWN:
             shown += ", ..."
         steps = self.settings.max_iter or 0
+        shapes = "oriented boxes" if self._oriented else "boxes"
+        if self._masks:
+            shapes += " and masks"
         return {
-            "model": f"{self.name}, {'boxes and masks' if self._masks else 'boxes'}",
+            "model": f"{self.name}, {shapes}",
             "data": self.data.describe(),
             "classes": f"{len(self.classes)}: {shown}",
             "input size": f"{self.settings.image_size} pixels on the long side",
@@ -286,7 +292,7 @@ class PresetJob(Job):
         return key.removeprefix("model.") in target_of(self.config.model).free_on_resume
 
     def data_fingerprints(self) -> dict[str, str]:
-        return {name: _fingerprint(self.data.splits[name]) for name in ("train", "val")}
+        return {name: _fingerprint(self.data.splits[name], self._oriented) for name in ("train", "val")}
 
     def show_samples(self, reporter: Reporter, samples: list[Sample]) -> None:
         reporter.show_samples(samples)
@@ -317,10 +323,28 @@ class PresetJob(Job):
 
     @property
     def _sample_ignored(self) -> int:
-        """The most regions that a sample ignores. Only tiles have any; without data, as many as they have objects."""
-        if not isinstance(self.settings.tile_size, int):
+        """The most regions that a sample ignores: a tile's, or in an oriented run a whole image's crowds.
+
+        A sample that has any such region also makes one of each object that a rotation drops.
+        """
+        if isinstance(self.settings.tile_size, int):
+            in_one_image = max(self._ignored_in_a_tile, self.objects)
+        elif self._oriented and self._crowds_in_an_image:
+            in_one_image = self._crowds_in_an_image + self.objects
+        else:
             return 0
-        return max(self._ignored_in_a_tile, self.objects) * images_in_a_sample(self.augmentation)
+        return in_one_image * images_in_a_sample(self.augmentation)
+
+    @cached_property
+    def _crowds_in_an_image(self) -> int:
+        if self._data is None:
+            return 0
+        records = self._data.splits["train"]
+        return int(np.bincount(records.owners[records.crowd]).max(initial=0))
+
+    @property
+    def _oriented(self) -> bool:
+        return self.config.model.get("oriented") is True
 
     @property
     def _masks(self) -> bool:
@@ -334,7 +358,9 @@ def _large_boxes(count: int, height: int, width: int) -> torch.Tensor:
     return torch.cat([top_left, top_left + 0.5], dim=1) * torch.tensor([width, height, width, height])
 
 
-def _fingerprint(records: Records) -> str:
+def _fingerprint(records: Records, oriented: bool) -> str:
     """Hash the images' sizes and labels, and not their paths, so that moving the data does not count as a change."""
-    arrays = records.sizes, records.object_counts, records.class_ids, records.boxes
+    arrays = [records.sizes, records.object_counts, records.class_ids, records.boxes]
+    if oriented:
+        arrays.append(records.corners)
     return hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in arrays)).hexdigest()[:16]

@@ -60,6 +60,7 @@ def evaluation_section(
         "thresholds": thresholds.describe(classes),
         "has_one_threshold": not thresholds.by_class,
         "object_count": counts.true.total() - counts.true[NOTHING],
+        "is_oriented": _box_task(summary) == "obb",
         "has_masks": "segm/AP" in summary.scores,
         "classes": _class_rows(classes, summary, counts),
         "charts": [chart for chart in charts if chart],
@@ -80,6 +81,11 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
+def _box_task(summary: Summary) -> str:
+    """An oriented model's boxes are judged as oriented boxes, and not by their hulls."""
+    return "obb" if "obb/AP" in summary.scores else "bbox"
+
+
 def _class_rows(classes: Sequence[str], summary: Summary, counts: Confusion) -> list[dict[str, Any]]:
     """Return a row for each class, the weakest first. Classes without objects come last."""
     rows: list[dict[str, Any]] = []
@@ -88,7 +94,7 @@ def _class_rows(classes: Sequence[str], summary: Summary, counts: Confusion) -> 
             {
                 "name": name,
                 "objects": counts.true[index],
-                "box_ap": summary.scores.get(f"bbox/AP-{name}"),
+                "box_ap": summary.scores.get(f"{_box_task(summary)}/AP-{name}"),
                 "mask_ap": summary.scores.get(f"segm/AP-{name}"),
                 "precision": counts.precision(index),
                 "recall": counts.recall(index),
@@ -100,7 +106,8 @@ def _class_rows(classes: Sequence[str], summary: Summary, counts: Confusion) -> 
 def _precision_chart(summary: Summary) -> Chart:
     curves = summary.precision_curves
     names = list(curves)
-    note = "Boxes, at IoU 0.5. The area under a curve is that class's AP50."
+    boxes = "Oriented boxes" if _box_task(summary) == "obb" else "Boxes"
+    note = f"{boxes}, at IoU 0.5. The area under a curve is that class's AP50."
     if len(names) > MOST_CURVES:
         names = sorted(names, key=lambda name: sum(curves[name]))[:MOST_CURVES]
         note += f" These are the {MOST_CURVES} weakest of {len(curves)} classes."

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from memdet.structures.arrays import Size
+from memdet.structures.arrays import Array, Size
 
 Point = tuple[float, float]  # x and y
 
@@ -76,9 +76,9 @@ class Affine:
         return is_permutation and not (self(np.zeros(2)) % 1).any()
 
 
-def box_corners(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
+def box_corners(boxes: Array) -> Array:
     """Return the corners, (..., 4, 2), of upright boxes, (..., 4), clockwise from the top left."""
-    return boxes[..., [[0, 1], [2, 1], [2, 3], [0, 3]]]
+    return boxes[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*boxes.shape[:-1], 4, 2)
 
 
 def hull(points: NDArray[np.floating]) -> NDArray[np.float64]:

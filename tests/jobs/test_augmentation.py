@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from run_checks import assert_identical, killed_at
 from torchvision.transforms import v2
 
@@ -21,6 +22,7 @@ from memdet.errors import ConfigError
 from memdet.jobs.build import open_job
 from memdet.jobs.preset import PresetJob
 from memdet.jobs.resolve import resolve
+from memdet.models.vitdet.model import ViTDet
 
 ROOT, KEYS = Path(__file__).parents[2], "dataloader.train.augmentation."
 OLD_CONFIG = ROOT / "tests/released/user_config.py"
@@ -72,13 +74,27 @@ def test_other_toolkits_names_are_answered(theirs, ours):
         resolve(Selection("demo", overrides=[f"{theirs}=1"]))
 
 
+def recording(losses, taught):
+    """A model's `losses` that also keeps the real samples, which have a file, and not the planner's."""
+
+    def record(model, samples, *arguments):
+        taught.extend(sample for sample in samples if sample.file_name)
+        return losses(model, samples, *arguments)
+
+    return record
+
+
 @pytest.mark.parametrize("example", EXAMPLES, ids=["torchvision", "albumentations", "function"])
-def test_the_manuals_examples_train(data, tmp_path, example, monkeypatch, no_report, caplog):
+def test_the_manuals_examples_change_what_the_model_is_taught(data, tmp_path, example, monkeypatch, no_report, caplog):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     if "albumentations" in example:
         pytest.importorskip("albumentations")
+    monkeypatch.setattr(ViTDet, "losses", recording(ViTDet.losses, taught := []))
     run = memdet.train(config_file=config_with(tmp_path, example), data=data, output=tmp_path / "run")
-    assert run.scores["bbox/AP"] is not None
+
+    plain = open_job(resolve(Selection(config_file=OLD_CONFIG, data=data))).batches(0, torch.device("cpu"))
+    without = {sample.seed: sample.image for _, samples in zip(taught, plain, strict=False) for sample in samples}
+    assert any(not sample.image.equal(without[sample.seed]) for sample in taught)
     assert "cannot be repeated" not in (run.folder / "log.txt").read_text(encoding="utf-8")
 
 

@@ -62,7 +62,8 @@ def render(
     """Return what a view shows of a record, in NumPy arrays.
 
     Crowd regions are not taught, and neither are objects of which less than the share `min_visible` shows. In a tile
-    they become ignored regions. In a whole image they are background, as in detectron2.
+    they become ignored regions. In a whole image they are background, as in detectron2. The exception is an
+    oriented model, for which crowds are always ignored regions: DOTA's many difficult objects are read as crowds.
     """
     annotations = record["annotations"]
     labelled = Instances(
@@ -95,6 +96,8 @@ def render(
     ignored = None
     if "tile" in record:
         ignored = whole.boxes[in_view & ~keep].astype(np.float32)
+    elif oriented and (in_view & is_crowd).any():
+        ignored = whole.boxes[in_view & is_crowd].astype(np.float32)
     instances = shown[keep].in_float32()
     return Sample(_render_image(record, view), instances, file_name=record["file_name"], ignored=ignored)
 
