@@ -19,9 +19,9 @@ from memdet.memory.cards import MARGIN_BYTES, Card, find_card
 from memdet.memory.catalog import ASSUMED_CAPABILITY
 from memdet.memory.footprint import Footprint
 from memdet.memory.trace import check_torch
-from memdet.planner.timer import rates_of_card
 from memdet.timing.clocks import Stretch
 from memdet.timing.estimate import TimeEstimate, estimate
+from memdet.timing.installed import rates_of_card
 
 if TYPE_CHECKING:
     from memdet.memory.estimate import Training

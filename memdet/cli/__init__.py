@@ -20,12 +20,13 @@ from memdet.log import notes_to
 
 COMMANDS = {
     "train": "train a detector; with no arguments, a short demo",
-    "plan": "predict a run's GPU memory and choose settings that fit",
+    "plan": "predict a run's GPU memory and time, and choose settings that fit",
     "check": "count a dataset and list its problems",
     "eval": "score a trained run",
+    "compare": "show runs side by side: their scores, their time and the settings that differ",
     "predict": "find objects in images and videos",
     "export": "write a run as ONNX, or for transformers or detectron2",
-    "presets": "list the models and their settings for each card",
+    "presets": "compare the models on your card and data, and recommend one",
     "doctor": "check this machine's GPU and PyTorch",
 }
 INTERRUPTED = 130

@@ -88,6 +88,11 @@ class Job(ABC):
     def worst_evaluation(self, model: Trainable, execution: Execution) -> None:
         """Run the model as `validate` does, on the costliest image."""
 
+    def validate_a_sample(self, model: Trainable, execution: Execution) -> int:
+        """Do a small part of a validation, without the other ranks, to time it. Return its images, or its tiles."""
+        self.worst_evaluation(model, execution)
+        return 1
+
     @abstractmethod
     def summary(self) -> dict[str, str]:
         """Describe the model and the data for the start of the log, by label."""

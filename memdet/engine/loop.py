@@ -145,14 +145,8 @@ class Loop:
         return self._is_stopped or self.progress.is_over(self.steps, self.settings.early_stopping)
 
     def _is_due(self, period: int | None) -> bool:
-        period = self._period_in_steps(period)
+        period = period_in_steps(period, self.steps)
         return period > 0 and self.progress.steps > 0 and self.progress.steps % period == 0
-
-    def _period_in_steps(self, period: int | None) -> int:
-        """Turn None, which stands for `auto`, into a number."""
-        if period is not None:
-            return period
-        return max(math.ceil(self.steps / AUTO_EVALUATIONS), LEAST_AUTO_PERIOD)
 
     def _checkpoint_is_old(self) -> bool:
         """Whether `train.checkpoint_minutes` have passed on any rank's clock. All ranks must save together."""
@@ -165,7 +159,7 @@ class Loop:
         patience = self.settings.early_stopping
         if not patience:
             return
-        evaluations = (self.steps - 1) // self._period_in_steps(self.settings.eval_period)
+        evaluations = (self.steps - 1) // period_in_steps(self.settings.eval_period, self.steps)
         if patience >= evaluations:
             logger.warning(
                 f"train.early_stopping={patience} can never fire: it needs {patience + 1} validations before the last "
@@ -270,6 +264,13 @@ def validate(
             after_image()
 
         return score(model, Execution(target), on_image)
+
+
+def period_in_steps(period: int | None, steps: int) -> int:
+    """Return the steps between two validations or checkpoints of a run of `steps`. None stands for `auto`."""
+    if period is not None:
+        return period
+    return max(math.ceil(steps / AUTO_EVALUATIONS), LEAST_AUTO_PERIOD)
 
 
 def _seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:

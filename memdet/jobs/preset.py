@@ -27,9 +27,10 @@ from memdet.data.loading.workers import WORKER_BYTES
 from memdet.data.prepare import PreparedData, small_object_warning
 from memdet.engine.job import Job, Validation
 from memdet.errors import ConfigError, DataError
-from memdet.evaluation.scoring import score
+from memdet.evaluation.scoring import Evaluation, score
 from memdet.execution import Execution
 from memdet.inference.predictor import ImageResult, predict_records
+from memdet.jobs.duration import window_count
 from memdet.jobs.flips import mirrors_of
 from memdet.models.inputs import PATCH
 from memdet.models.protocol import DetectionModel, Trainable
@@ -41,6 +42,7 @@ from memdet.units import round_up
 
 TYPICAL_OBJECTS = 100  # in the densest image, when there is no data to ask
 MOST_CLASSES_SHOWN = 8
+SAMPLED_IMAGES = 8  # that are validated to time a validation
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +91,9 @@ class PresetJob(Job):
         return self._data
 
     @cached_property
-    def steps_per_epoch(self) -> float:
-        assert self.resolved.epoch_length is not None, "this job was opened for planning alone"
+    def steps_per_epoch(self) -> float | None:
+        if self.resolved.epoch_length is None:
+            return None
         return self.resolved.epoch_length / self.settings.total_batch_size
 
     def loading_bytes(self) -> tuple[int, int]:
@@ -178,6 +181,16 @@ class PresetJob(Job):
     def test(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
         return self._score("test", model, execution, on_image)
 
+    def validate_a_sample(self, model: Trainable, execution: Execution) -> int:
+        assert isinstance(model, DetectionModel)
+        records = self.data.splits["val"]
+        count = 1 if self.tiling else min(SAMPLED_IMAGES, len(records))  # one image is many tiles
+        sample = records.select(np.linspace(0, len(records) - 1, count).astype(int))
+        predictions = list(predict_records(model, sample, execution, on_image=lambda _: None, tiling=self.tiling))
+        if all(prediction is not None for prediction in predictions):  # the run itself will name a bad image
+            self._scored(sample, predictions, model)
+        return window_count(sample, self.tiling)
+
     @property
     def has_test_split(self) -> bool:
         return self.data.has_test_split
@@ -208,11 +221,14 @@ class PresetJob(Job):
         readable = sorted(found)
         records = records.select(np.array(readable))
         predictions = [found[index] for index in readable]
+        evaluation = self._scored(records, predictions, model)
+        return Validation(evaluation.scores, (evaluation, records, predictions), is_all_nan=not any_finite)
+
+    def _scored(self, records: Records, predictions: list[Any], model: DetectionModel) -> Evaluation:
         most = model.arguments["max_detections"]
         if self.tiling:  # the model's cap is for each tile
-            most = max(most, *(len(prediction.scores) for prediction in predictions))
-        evaluation = score(records, self.classes, predictions, max_detections=most, masks=model.predicts_masks)
-        return Validation(evaluation.scores, (evaluation, records, predictions), is_all_nan=not any_finite)
+            most = max(most, *(len(prediction) for prediction in predictions))
+        return score(records, self.classes, predictions, max_detections=most, masks=model.predicts_masks)
 
     def _predict_own_share(
         self, records: Records, model: DetectionModel, execution: Execution, on_image: Callable[[int], object]
@@ -271,6 +287,7 @@ class PresetJob(Job):
         if len(self.classes) > MOST_CLASSES_SHOWN:
             shown += ", ..."
         steps = self.settings.max_iter or 0
+        epochs = steps / (self.steps_per_epoch or 1)
         shapes = "oriented boxes" if self._oriented else "boxes"
         if self._masks:
             shapes += " and masks"
@@ -280,7 +297,7 @@ class PresetJob(Job):
             "classes": f"{len(self.classes)}: {shown}",
             "input size": f"{self.settings.image_size} pixels on the long side",
             "tiles": self._describe_tiles(),
-            "length": f"{steps} steps, {steps / self.steps_per_epoch:.3g} epochs",
+            "length": f"{steps} steps, {epochs:.3g} epochs",
         }
 
     def describe(self, samples: list[Sample]) -> str:

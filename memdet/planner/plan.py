@@ -12,7 +12,7 @@ from memdet.planner.search import SearchSpace
 from memdet.planner.timer import Timer
 from memdet.timing.constants import PCIE_BYTES_PER_SECOND
 from memdet.timing.estimate import TimeEstimate
-from memdet.units import format_settings, format_size, format_state
+from memdet.units import format_duration, format_settings, format_size, format_state
 
 RESIDENT = ("weights", "gradients", "optimizer")  # the lines of a breakdown that no input size changes
 
@@ -73,6 +73,16 @@ class Plan:
     def settings_in_words(self) -> str:
         """As in "one image at a time, with 21 blocks recomputed and the optimizer's state in RAM"."""
         return format_settings(self.micro_batch_size, self.checkpointing, self.optimizer_state, self.offload_gradients)
+
+    @property
+    def total_in_words(self) -> str:
+        """As in "about 3.5 h (2.8 h to 4.9 h), with validation". The range is that of a step."""
+        assert self.total_seconds is not None and self.step_time is not None
+        low = self.total_seconds * self.step_time.low / self.step_time.seconds
+        high = self.total_seconds * self.step_time.high / self.step_time.seconds
+        words = f"about {format_duration(self.total_seconds)} ({format_duration(low)} to {format_duration(high)})"
+        has_data = self.epochs is not None
+        return f"{words}, {'with' if has_data else 'without'} validation"
 
     @property
     def state(self) -> str:

@@ -12,10 +12,10 @@ from memdet.models.protocol import DetectionModel
 from memdet.planner.costs import Costs, StepWork
 from memdet.planner.host import Host
 from memdet.planner.typical import Typical
-from memdet.timing.cards import Rates, rates_of, rates_of_installed
 from memdet.timing.clocks import Stretch
 from memdet.timing.constants import PCIE_BYTES_PER_SECOND
 from memdet.timing.estimate import TimeEstimate, estimate
+from memdet.timing.installed import rates_of_card
 
 # What one core takes for a million pixels: to decode a photo, and to make the model's input of it.
 DECODING_SECONDS_PER_MEGAPIXEL = 0.006
@@ -24,12 +24,6 @@ SCORING_SECONDS_PER_IMAGE = 0.005
 VALIDATION_BATCH = 4
 VALIDATION_THREADS = 2  # that decode images
 ASSUMED_WORKERS = MAX_WORKERS - 1  # beside a card that is not in this machine: those of a CPU with eight cores
-
-
-def rates_of_card(card: Card) -> Rates:
-    if card.is_installed:
-        return rates_of_installed(card.name, card.total_bytes, card.capability, card.processors)
-    return rates_of(card.name)
 
 
 class Timer:

@@ -109,7 +109,7 @@ class Chart:
             axes.axvline(self.mark_x / steps_per_unit, color=MUTED, linewidth=1, linestyle=":")
         _scale_y(axes, self.y_top, self.logarithmic)
 
-        if self.x_label == "step":
+        if self.x_label in ("step", "minutes"):
             axes.set_xlim(left=0)
         else:  # a recall or a threshold
             axes.set_xlim(0, 1)

@@ -154,6 +154,16 @@ def read_last_checkpoint(folder: Path) -> Checkpoint | None:
     return None
 
 
+def label_fingerprints(folder: Path) -> dict[str, str]:
+    """Return what identifies the `train` and `val` labels of a run, if its last checkpoint says. No tensor is read."""
+    checkpoints = list(checkpoints_in(folder).values())
+    try:
+        content = torch.load(checkpoints[-1], map_location="meta", weights_only=True, mmap=True)
+        return as_typed(dict[str, str], content["data"])
+    except (LookupError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError):
+        return {}
+
+
 def _read(path: Path) -> dict[str, Any] | None:
     """Return a checkpoint's content, or None if the file is damaged."""
     try:

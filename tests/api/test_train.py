@@ -56,7 +56,7 @@ def test_a_run_says_what_it_resolved_and_leaves_a_whole_folder(kind, data, tmp_p
         ("yolos", {"train.max_iter": 500, "optimizer.lr": 1e-3, "model.width": 64, "model.short_side": 1.0}),
     ],
 )
-def test_each_family_overfits_a_few_images(kind, overrides, tmp_path):
+def test_vitdet_and_yolos_overfit_a_few_images(kind, overrides, tmp_path):
     still = {
         "vitdet": {"min_scale": 1.0, "max_scale": 1.0},
         "yolos": {"min_short": 1.0, "max_short": 1.0, "crop_probability": 0.0},
@@ -68,7 +68,8 @@ def test_each_family_overfits_a_few_images(kind, overrides, tmp_path):
     run = memdet.train(**tiny.selection(kind, images, tmp_path / "run", overrides, batch_size=3, micro_batch=3))
 
     assert run.scores["bbox/AP50"] >= 90
-    assert run.scores.get("segm/AP50", 100) >= 90
+    if kind == "vitdet":
+        assert run.scores["segm/AP50"] >= 90
 
 
 def test_box_only_data_turns_the_masks_off(real_data, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from memdet.config.draft import Draft
 from memdet.config.lazy import to_plain
-from memdet.data.options import DatasetOptions
+from memdet.data.options import PREFIX, DatasetOptions
 from memdet.data.prepare import PreparedData, prepare_data
 from memdet.distributed.comm import Communicator
 from memdet.errors import DataError
@@ -50,6 +50,13 @@ class DataReader:
         for note in data.notes:
             logger.info(note)
         return data
+
+    def for_given(self, given: Mapping[str, Any]) -> PreparedData | None:
+        """Return the data that flags and overrides name, if they do, before there is a config."""
+        keys = {key.removeprefix(PREFIX): value for key, value in given.items() if key.startswith(PREFIX)}
+        if keys.get("source") is None:
+            return None
+        return self.read(keys)
 
     def read(self, keys: Mapping[str, Any]) -> PreparedData:
         """`keys` are those of `dataloader.dataset`, with `source` among them."""

@@ -44,6 +44,10 @@ def download(address: str) -> Path:
     return path
 
 
+def in_cache(url: str) -> bool:
+    return _is_cached(_place_of(url))
+
+
 def reason_of(error: BaseException) -> str:
     """Say why a request failed. The Hub's client hides a server's answer behind general advice, or on a later line."""
     telling = _telling_cause(error)

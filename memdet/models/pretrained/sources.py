@@ -17,7 +17,7 @@ from torch import Tensor
 from memdet.errors import WeightsError
 from memdet.models.pretrained.checkpoint_files import read_checkpoint, tensors_in
 from memdet.models.pretrained.coco import COCO_CLASSES
-from memdet.models.pretrained.downloads import UnreachableError, download, reason_of, status_of
+from memdet.models.pretrained.downloads import UnreachableError, download, in_cache, reason_of, status_of
 from memdet.models.pretrained.exported_config import read_exported_config
 from memdet.models.pretrained.preprocessor import PREPROCESSOR_FILES, Preprocessing, read_preprocessing
 from memdet.models.pretrained.rfdetr_package import BACKGROUND, package_config
@@ -123,6 +123,14 @@ def locate(location: str) -> Path:
     if _looks_like_hub_id(location):
         hint = f"{path.parent} is a folder here, so for the Hub's model of this name write {HUB_SCHEME}{location}."
     raise WeightsError(f"The weights '{location}' do not exist. {hint}")
+
+
+def is_downloaded(location: str) -> bool:
+    """Say whether the weights at a URL or a Hub id are in their cache, without asking any server."""
+    if is_url(location):
+        return in_cache(location.replace("detectron2://", DETECTRON2_FILES))
+    repository = _hub_id(location)
+    return repository is not None and _in_cache(repository, HUB_FILES) is not None
 
 
 def is_url(location: str) -> bool:
