@@ -214,11 +214,19 @@ def _average_rectangle(corners: NDArray[np.float64], weights: NDArray[np.float64
 
 
 def _rectangle_around(corners: NDArray[np.float64], windows: Boxes) -> NDArray[np.float64]:
-    """Return the smallest rectangle round what each piece's own window sees of it."""
-    pieces = shapely.geometrycollections(visible_parts(corners, windows))
-    if pieces.is_empty:  # only their hulls reach into the windows
+    """Return the smallest rectangle round an object's pieces, each of which one window has seen.
+
+    A small piece tells little of the object's angle, so it counts only where no larger piece's window has looked.
+    """
+    pieces = visible_parts(corners, windows)
+    outline = seen = shapely.Polygon()
+    for index in np.argsort(-shapely.area(pieces), kind="stable"):
+        if pieces[index].area > 0:
+            outline = outline.union(pieces[index].difference(seen))
+            seen = seen.union(shapely.box(*windows[index]))
+    if outline.is_empty:  # only their hulls reach into the windows
         return corners[0]
-    return rectangles_around(np.array([pieces]))[0]
+    return rectangles_around(np.array([outline]))[0]
 
 
 def _union(crops: Sequence[MaskCrop]) -> MaskCrop | None:

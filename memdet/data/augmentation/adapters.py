@@ -173,13 +173,13 @@ def _composed(transform: Any, with_keypoints: bool) -> Any:
 
 
 def _albumentations(for_boxes: Any, for_corners: Any, image: Any, target: Target, rng: Generator) -> tuple[Any, Target]:
-    # Albumentations carries further columns along, so each row holds its own number.
+    # Albumentations carries further columns along, so each row holds its object's id.
     given = {"bboxes": np.column_stack([target["boxes"], target["ids"]]).astype(np.float32)}
     if target["mask"].any():
         given["mask"] = target["mask"].astype(np.float32)  # some of OpenCV's functions take no int32
     if "corners" in target:
         points = target["corners"].reshape(-1, 2) - PIXEL_CENTRE
-        given["keypoints"] = np.column_stack([points, np.arange(len(points))]).astype(np.float32)
+        given["keypoints"] = np.column_stack([points, target["ids"].repeat(4)]).astype(np.float32)
         moved = for_corners(image=image, **given)
     else:
         moved = for_boxes(image=image, **given)
@@ -188,8 +188,9 @@ def _albumentations(for_boxes: Any, for_corners: Any, image: Any, target: Target
     boxes, ids = rows[:, :4], rows[:, 4].astype(np.int64)
     result = {"boxes": boxes, "labels": target["labels"][ids], "ids": ids, "mask": moved.get("mask")}
     if "corners" in target:
-        keypoints = np.reshape(moved["keypoints"], (-1, 3))
-        corners = corners_for_boxes(keypoints[:, :2] + PIXEL_CENTRE, keypoints[:, 2].astype(np.int64), boxes, ids)
+        size = moved["image"].shape[:2]
+        keypoints = np.reshape(moved["keypoints"], (-1, 3)) + np.array([PIXEL_CENTRE, PIXEL_CENTRE, 0])
+        corners = corners_for_boxes(keypoints, boxes, ids, size)
         was_whole = are_uncut(target["boxes"], target["corners"])[ids]
-        result["corners"] = aligned_with_boxes(corners, boxes, was_whole, moved["image"].shape[:2])
+        result["corners"] = aligned_with_boxes(corners, boxes, was_whole, size)
     return moved["image"], result

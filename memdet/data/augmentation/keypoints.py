@@ -10,23 +10,24 @@ MOST_OFFSET = 2.0  # pixels; a larger gap between a box and its corners has anot
 
 
 def corners_for_boxes(
-    points: NDArray[np.floating], point_ids: NDArray[np.int64], boxes: NDArray[np.floating], ids: NDArray[np.int64]
+    keypoints: NDArray[np.floating], boxes: NDArray[np.floating], ids: NDArray[np.int64], size: Size
 ) -> NDArray[np.float64]:
-    """Gather moved points, (P, 2), into the corners of moved boxes, (N, 4, 2), with NaN for any that was dropped.
+    """Gather moved keypoints into the corners of moved boxes, (N, 4, 2), with NaN where a corner was dropped.
 
-    Corner k of object i has the id 4i + k. A mirrored border repeats objects, and then each box takes the nearest copy.
+    A keypoint is x, y and its object's id, (P, 3). A mirrored border repeats objects, with their four keypoints each
+    time, and then each box takes the copy that fits it best.
     """
+    height, width = size
+    keypoints = keypoints[keypoints[:, 2].argsort(kind="stable")]
+    starts = keypoints[:, 2].searchsorted(ids)
+    ends = keypoints[:, 2].searchsorted(ids, "right")
     corners = np.full((len(boxes), 4, 2), np.nan)
-    order = point_ids.argsort()
-    wanted = 4 * ids[:, None] + np.arange(4)  # (N, 4)
-    starts = point_ids[order].searchsorted(wanted)
-    copies = point_ids[order].searchsorted(wanted, "right") - starts
-    corners[copies > 0] = points[order[starts[copies > 0]]]
-    for row, corner in np.argwhere(copies > 1):
-        start = starts[row, corner]
-        candidates = points[order[start : start + copies[row, corner]]]
-        centre = (boxes[row, :2] + boxes[row, 2:]) / 2
-        corners[row, corner] = candidates[np.linalg.norm(candidates - centre, axis=1).argmin()]
+    for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        if end == start or (end - start) % 4:
+            continue
+        copies = keypoints[start:end, :2].reshape(-1, 4, 2)
+        misfits = np.abs(hull(copies).clip(0, (width, height, width, height)) - boxes[row]).sum(1)
+        corners[row] = copies[misfits.argmin()]
     return corners
 
 
