@@ -16,7 +16,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -102,23 +102,20 @@ def peer_stepper(peer: str, preset: str, ours: Any) -> Callable[[Sequence[Any]],
 
     import torch
     import transformers
-    from rfdetr_peer import Package
+    from rfdetr_peer import Package, without_solver
     from transformers_peer import processed
 
-    def solved(costs: torch.Tensor, matches: int) -> tuple[torch.Tensor, torch.Tensor]:
-        costs[:, 0].cpu()  # the one transfer of the real solver's result
-        places = torch.arange(matches).expand(len(costs), -1)
-        return places, places
+    from memdet.models.exporting import exporter_for
 
     if peer == "rfdetr":  # it matches on the card, which here has no values
-        patch("rfdetr.models._assignment._solve_to_indices", solved).start()
+        patch("rfdetr.models._assignment._solve_to_indices", without_solver).start()
     device = ours.model.device
     model: Any = Package(preset, ours.model.spec.num_classes) if peer == "rfdetr" else deepcopy(ours.model.network)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True)
 
     def prepare(samples: Sequence[Any]) -> Callable[[], None]:
         if peer == "transformers":
-            batch = processed(getattr(transformers, ours.model.exporter().processor)(), samples, device)
+            batch = processed(getattr(transformers, cast(Any, exporter_for(ours.model)).processor)(), samples, device)
 
         def step() -> None:
             optimizer.zero_grad()

@@ -18,6 +18,7 @@ from label_files import Scene, voc_text, write, write_image
 from run_checks import metrics
 
 import memdet
+from memdet.config import load_preset
 from memdet.data.datasets.catalog import Registration, registrations
 from memdet.data.prepare import prepare_data
 from memdet.evaluation.labelled import choose_images
@@ -83,6 +84,18 @@ def test_a_detr_resumes_with_its_own_shapes_when_its_preset_is_named(tmp_path, n
 
     losses = [line["total_loss"] for line in metrics(run) if "total_loss" in line]
     assert losses[2:] == pytest.approx(RESUMED_LOSSES["detr"], rel=1e-3)
+
+
+def test_an_rfdetr_from_when_the_preset_took_four_images_a_step_goes_on_with_four(tmp_path, no_report):
+    name = "rfdetr_nano"
+    earlier = tiny.selection("rfdetr", "scenes", tmp_path / "run", {"train.max_iter": 1}) | {"preset": name}
+    memdet.train(**earlier | {"overrides": earlier["overrides"] | {"optimizer.lr": 1e-4}}, batch_size=4)
+
+    memdet.train(**earlier | {"overrides": earlier["overrides"] | {"train.max_iter": 2}}, resume=True)
+
+    record = RunDescription.read(tmp_path / "run")
+    assert (record.value("dataloader.train.total_batch_size"), record.value("optimizer.lr")) == (4, 1e-4)
+    assert load_preset(name).dataloader.train.total_batch_size == 16
 
 
 def test_a_run_is_scored_on_other_data_as_that_was_meant(tmp_path):

@@ -28,17 +28,17 @@ SMALL = dict(
     jittered_rois=8, balanced_sampling=True, soft_labels=True, giou_weight=4.0, class_pool=2,
 )  # fmt: skip
 ARGUMENTS = {"vitdet": VITDET, "small": VITDET | SMALL, "cascade": {**VITDET, "cascade": True}, "yolos": YOLOS}
-ARGUMENTS |= {"rfdetr": RFDETR, "detr": DETR}
+ARGUMENTS |= {"rfdetr": RFDETR, "detr": DETR, "seg": RFDETR | {"masks": True, "patch_size": 8}}
 ANY_FAMILY = dict(width=32, depth=2, heads=2)
-KINDS = [*FAMILIES, "small", "cascade"]
+KINDS = [*FAMILIES, "small", "cascade", "seg"]
 
 
 def family_of(kind):
-    return kind if kind in FAMILIES else "vitdet"
+    return {"small": "vitdet", "cascade": "vitdet", "seg": "rfdetr"}.get(kind, kind)
 
 
 def model(kind="vitdet", seed=0, **changes):
-    """A family's model, small (as vitdet_s) or cascade, of three classes. Nothing in it is near zero, so all counts."""
+    """A family's model, or small (vitdet_s), cascade or seg (RF-DETR-Seg). No weight is near zero, so all count."""
     torch.manual_seed(seed)
     built = build_model(
         family_of(kind), {"num_classes": 3, "image_size": 96, **ARGUMENTS.get(kind, ANY_FAMILY), **changes}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memdet.config.lazy import run_registration
+from memdet.config.files import run_registration
 from memdet.config.selection import PathOrName
 from memdet.data.datasets.catalog import Sources
 from memdet.data.images.reading import Pixels, read_image, read_pixels

@@ -17,6 +17,13 @@ PUBLISHED_AP = {
     **{"yolos_tiny": 28.7, "yolos_small": 36.1, "yolos_base": 42.0, "detr_r50": 42.0},
     **{"rfdetr_nano": 48.4, "rfdetr_small": 53.0, "rfdetr_medium": 54.7, "rfdetr_large": 56.5},
 }
+# COCO mask AP, from the README of the rfdetr package. It gives no box AP for these.
+PUBLISHED_MASK_AP = {
+    "rfdetr_seg_nano": 40.3,
+    "rfdetr_seg_small": 43.1,
+    "rfdetr_seg_medium": 45.3,
+    "rfdetr_seg_large": 47.1,
+}
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 PIXELS = dict(
     layout="NCHW", dtype="uint8", channels="RGB", normalisation="in the graph", interpolation="Pillow bilinear"
 )
+WITHOUT_ANTIALIASING = dict(interpolation="bilinear, without antialiasing", antialias=False)
 OUTPUTS = {
     "boxes": "x0, y0, x1, y1 in the resized image's pixels",
     "scores": "best first; 0 in a row that holds no detection",
@@ -61,10 +62,13 @@ def write(
 
     with stage("Tracing the model, which can take some minutes"):
         example = exporter.detect_all(resize_for_model(image, input_size))
+        preprocessing = graph.preprocessing | PIXELS
+        if not model.antialias:
+            preprocessing |= WITHOUT_ANTIALIASING
         metadata = {
             **about,
             **_describe_outputs(example),
-            "preprocessing": graph.preprocessing | PIXELS,
+            "preprocessing": preprocessing,
             "family": model.family,
         }
         program = _trace(graph, list(metadata["outputs"]), options.dynamic_batch)

@@ -62,7 +62,6 @@ class Detector:
         run: Run | None = None,
         tile_size: int | None = None,
         source: str = "the published COCO weights",
-        antialias: bool = True,
     ) -> None:
         place = choose_device(device)
         self.model = model if isinstance(model, OnnxModel) else model.eval().to(place)
@@ -81,7 +80,7 @@ class Detector:
         tiling = tiling_for(self.description, tile_size)
         card = installed_card(place.index) if self.model.device.type == "cuda" else None
         limit_bytes = card.usable_bytes if card else None
-        self.predictor = Predictor(self.model, execution, tiling=tiling, antialias=antialias, limit_bytes=limit_bytes)
+        self.predictor = Predictor(self.model, execution, tiling=tiling, limit_bytes=limit_bytes)
         self._usual_side = None  # the longer side of the images that the run was trained on
         if run and tile_size is None and not self.predictor.tiling:
             self._usual_side = run.description.image_side or unstated_image_side(run.folder)
@@ -113,10 +112,7 @@ class Detector:
         if elsewhere := _outside_a_run(run, weights):
             model, pretrained = _pretrained_model(*elsewhere, overrides)
             named: dict[str, Any] = {"source": elsewhere[1]} if elsewhere[1] else {}
-            antialias = pretrained.preprocessing.antialias
-            return cls(
-                model, pretrained.classes or (), device=device, tile_size=tile_size, antialias=antialias, **named
-            )
+            return cls(model, pretrained.classes or (), device=device, tile_size=tile_size, **named)
         opened = Run.open(run, weights)
         arguments, file = opened.description.arguments, opened.folder / CONFIG_FILE
         kind = find_own_class(opened.description, opened.folder) or model_class(opened.description.family)

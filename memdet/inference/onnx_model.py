@@ -19,11 +19,21 @@ from memdet.execution import DeviceProfile, Execution
 from memdet.runs.description import RunDescription
 from memdet.runs.migrate import unstated_arguments, unstated_rounding, upgrade_onnx_dataset
 from memdet.runs.typed import as_typed
-from memdet.structures import BoxMasks, Instances, Sample
+from memdet.structures import BoxMasks, ImageMasks, Instances, Sample
 
 PRODUCER = "memdet"
 # Each of these is JSON.
-METADATA = ("classes", "threshold", "preprocessing", "family", "pixels", "tiles", "scoring", "format_version")
+METADATA = (
+    "classes",
+    "threshold",
+    "preprocessing",
+    "family",
+    "pixels",
+    "tiles",
+    "scoring",
+    "format_version",
+    "masks_span",
+)
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 logger = logging.getLogger(__name__)
@@ -52,6 +62,8 @@ class OnnxModel:
         try:
             about = {name: json.loads(text) for name, text in stored.custom_metadata_map.items() if name in METADATA}
             self._rule, self.threshold = about["preprocessing"], float(about["threshold"])
+            self.antialias = self._rule.get("antialias") is not False
+            self._masks_span_image = about.get("masks_span") == "image"
             self._rounding = self._rule.get("keep_aspect_within", unstated_rounding(about["family"], self._rule))
             self.input_size(*self.largest_input())
             scoring, tiles = about.get("scoring", {}), about.get("tiles", {})
@@ -132,7 +144,7 @@ class OnnxModel:
             "size": np.tile(size, (len(images), 1)) if self._takes_batches else size,
         }
         outputs = map(torch.from_numpy, self.session.run(None, {name: inputs[name] for name in self._inputs}))
-        return [_as_instances(*own) for own in (zip(*outputs, strict=True) if self._takes_batches else [outputs])]
+        return [self._as_instances(*own) for own in (zip(*outputs, strict=True) if self._takes_batches else [outputs])]
 
     def _warn_if_shrunk(self, images: Sequence[Tensor]) -> None:
         if self._has_warned or self._rule["resize"] != "fit":
@@ -145,9 +157,12 @@ class OnnxModel:
                 self.path, *self.largest_input()[::-1],
             )  # fmt: skip
 
-
-def _as_instances(boxes: Tensor, scores: Tensor, classes: Tensor, masks: Tensor | None = None) -> Instances:
-    return Instances(boxes, classes, scores, None if masks is None else BoxMasks(masks))
+    def _as_instances(self, boxes: Tensor, scores: Tensor, classes: Tensor, masks: Tensor | None = None) -> Instances:
+        if masks is None:
+            return Instances(boxes, classes, scores)
+        if self._masks_span_image:
+            return Instances(boxes, classes, scores, ImageMasks(masks))
+        return Instances(boxes, classes, scores, BoxMasks(masks))
 
 
 def _require_types(about: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:

@@ -78,13 +78,11 @@ class Predictor:
         *,
         retry_in_fp32: bool = True,
         tiling: Tiling | None = None,
-        antialias: bool = True,
         limit_bytes: int | None = None,
     ) -> None:
         self.model = model
         self.execution = execution
         self.tiling = tiling
-        self.antialias = antialias
         self._retry_in_fp32 = retry_in_fp32
         self._limit_bytes = limit_bytes
         self._batch_size = 1  # of the current run, which halves it when memory runs out
@@ -183,7 +181,7 @@ class Predictor:
             input_size = self._input_size(file or "An image", *size)
         except DataError as error:
             return ImageResult(file, error=error)
-        return _Loaded(file, size, resize_for_model(pixels, input_size, self.antialias))
+        return _Loaded(file, size, resize_for_model(pixels, input_size, self.model.antialias))
 
     def _input_size(self, name: str, height: int, width: int) -> Size:
         try:

@@ -143,6 +143,8 @@ class DetectionModel(Trainable, metaclass=_RecordsArguments):
     # The arguments that a resumed run may change, since the weights keep their meaning.
     free_on_resume: ClassVar[Set[str]] = frozenset({"image_size", "max_detections", "coco_weights", "backbone_weights"})
     size_multiple: ClassVar[int] = 32  # by default, both sides of every image are a multiple of this
+    # Whether prediction blurs an image before shrinking it, as training does. Others' weights may turn this off.
+    antialias: bool = True
 
     _arguments: dict[str, Any]
 

@@ -16,6 +16,7 @@ from memdet.data.options import DEFAULTS, PREFIX
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
 
 AUGMENTATION = "dataloader.train.augmentation"
+BATCH = "dataloader.train.total_batch_size"
 
 # How labels were read before there were oriented boxes. The first runs of format 2 lack these keys too.
 BEFORE_ORIENTED_BOXES = {"dataloader.dataset.corners": "never", "dataloader.dataset.dont_care": "class"}
@@ -34,6 +35,7 @@ FOR_ITS_OWN_DATA = ("dataloader.dataset.literal_labels", *BEFORE_ORIENTED_BOXES)
 FIRST_RELEASE_RULES = {"levels": "legacy", "splits": "legacy", "class_list": "legacy"}
 # The defaults of vitdet_s that were tuned anew when it got model.class_pool.
 RETUNED_KEYS = ("optimizer.params.backbone_factor",)
+EARLIER_RFDETR_BATCH = 4
 
 
 # A run's config.yaml.
@@ -98,10 +100,29 @@ def earlier_ways(config: Mapping[str, Any], is_its_own_data: bool, only_dataset:
 def earlier_defaults(
     config: Mapping[str, Any], now: Callable[[str], Any], default_of: Callable[[str, str], Any]
 ) -> dict[str, Any]:
-    """A `vitdet_s` from before `model.class_pool` goes on without it, and with the recipe that it had.
+    """Return the keys in which a run keeps what its preset had when it began.
 
     `now` gives a key's value in this command's config, and `default_of` gives it in a preset.
     """
+    return _earlier_vitdet_s(config, now, default_of) | _earlier_rfdetr(config, now, default_of)
+
+
+def _earlier_rfdetr(
+    config: Mapping[str, Any], now: Callable[[str], Any], default_of: Callable[[str, str], Any]
+) -> dict[str, Any]:
+    """An RF-DETR from when its presets took 4 images a step goes on with 4."""
+    is_rfdetr = value_of(config, "model.groups") is not None
+    if not is_rfdetr or value_of(config, BATCH) != EARLIER_RFDETR_BATCH:
+        return {}
+    if now(BATCH) != default_of("rfdetr_nano", BATCH):
+        return {}
+    return {BATCH: EARLIER_RFDETR_BATCH}
+
+
+def _earlier_vitdet_s(
+    config: Mapping[str, Any], now: Callable[[str], Any], default_of: Callable[[str, str], Any]
+) -> dict[str, Any]:
+    """A `vitdet_s` from before `model.class_pool` goes on without it, and with the recipe that it had."""
     if value_of(config, "model.class_pool") or not now("model.class_pool"):
         return {}
     kept: dict[str, Any] = {"model.class_pool": 0}
@@ -117,7 +138,7 @@ def rescaled_for_batch(config: Mapping[str, Any], now: Callable[[str], Any], own
 
     `own_batch` is the config file's total batch.
     """
-    batch = now("dataloader.train.total_batch_size")
+    batch = now(BATCH)
     if not isinstance(own_batch, int) or own_batch < 1 or batch == own_batch:
         return {}
     rescaled = {"optimizer.lr": now("optimizer.lr") * (batch / own_batch) ** 0.5}

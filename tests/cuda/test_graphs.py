@@ -57,7 +57,7 @@ def assert_same_step(recovery, plain, number, size=LARGE, images=2):
     assert (gradient - expected).norm() <= 0.03 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", ["small", "yolos", "rfdetr", "detr"])
+@pytest.mark.parametrize("kind", ["small", "yolos", "rfdetr", "detr", "seg"])
 def test_replays_of_two_shapes_in_one_pool_give_the_plain_steps(kind, replays, notes):
     changes = {"square_pad": False, "drop_path": 0.0} if kind == "small" else {}
     recovery, plain = learner(kind, True, **changes), learner(kind, False, **changes)

@@ -44,6 +44,7 @@ def released_detect(path, image):
         ("vitdet", {"depth": 2, "box_convs": 1, "score_threshold": 0}),
         ("yolos", {}),
         pytest.param("rfdetr", {}, marks=pytest.mark.slow),
+        pytest.param("seg", {}, marks=pytest.mark.slow),
         pytest.param("detr", {"dilation": True}, marks=pytest.mark.slow),
         pytest.param("small", {"depth": 2, "square_pad": False, "score_threshold": 0}, marks=pytest.mark.slow),
         pytest.param(

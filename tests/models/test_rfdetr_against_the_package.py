@@ -112,7 +112,7 @@ def test_the_rates_and_sizes_are_the_packages(few_queries):
     assert differing == {f"backbone.0.encoder.encoder.layernorm.{part}" for part in ("weight", "bias")}  # the heads'
     assert (preset.train.epochs, preset.train.ema.decay) == (defaults.epochs, defaults.ema_decay)
     assert (preset.dataloader.train.total_batch_size, preset.train.clip_grad_norm) == (
-        defaults.batch_size * defaults.grad_accum_steps,
+        defaults.auto_batch_target_effective,
         defaults.clip_max_norm,
     )
     for size in ("nano", "small", "medium", "large"):

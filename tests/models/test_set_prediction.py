@@ -35,14 +35,14 @@ def test_the_iou_aware_loss_of_a_worked_example():
     scores = torch.tensor([[[0.8], [0.3]]])
     # The match has an IoU of 0.5, so its target is 0.8^0.25 × 0.5^0.75 = 0.5623. The other query adds -0.3² log(0.7).
     expected = 0.5623 * 0.22314 + 0.4377 * 1.60944 + 0.09 * 0.35667
-    losses = iou_aware_losses(scores.logit(), boxes, objects, 1)
+    losses, _ = iou_aware_losses(scores.logit(), boxes, objects, 1)
     assert [loss.item() for loss in losses.values()] == pytest.approx([expected, 5 * 0.2, 2 * 0.5], rel=1e-3)
 
 
 @pytest.mark.parametrize("logit", [-200.0, 200.0])
 def test_scores_that_round_to_0_or_1_leave_losses_and_gradients_finite(logit):
     logits, boxes = torch.full((1, 5, 3), logit, requires_grad=True), torch.rand(1, 5, 4)
-    loss = sum(iou_aware_losses(logits, boxes, Targets.of([tiny.sample(2)], boxes), 2).values())
+    loss = sum(iou_aware_losses(logits, boxes, Targets.of([tiny.sample(2)], boxes), 2)[0].values())
     assert loss.isfinite() and torch.autograd.grad(loss, logits)[0].isfinite().all()
 
 

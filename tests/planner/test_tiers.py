@@ -25,6 +25,7 @@ PUBLISHED = {
 }
 PUBLISHED_SIZES = {"yolos_tiny": 1013, "yolos_small": 1333, "yolos_base": 1333, "vitdet_s": 640}
 PUBLISHED_SIZES |= {"rfdetr_nano": 384, "rfdetr_small": 512, "rfdetr_medium": 576, "rfdetr_large": 704}
+PUBLISHED_SIZES |= {"rfdetr_seg_nano": 312, "rfdetr_seg_small": 384, "rfdetr_seg_medium": 432, "rfdetr_seg_large": 504}
 PUBLISHED_SIZES |= {"detr_r50": 1333}
 STATE_BYTES = {"": 16, "state": 8, "state and gradients": 4}  # on the card for a parameter, by what is on the host
 # What backward needs of a block, for each token and channel: the inputs of two norms (1 + 1), of the projection (1),

@@ -21,6 +21,7 @@ class Detr(SetDetector):
     """Takes the fields of `DetrSpec` as keyword arguments. For `train.freeze_blocks`, a block is a ResNet stage."""
 
     family = "detr"
+    spec_type = DetrSpec
     title = "DETR"
     has_vit = False
     spec: DetrSpec

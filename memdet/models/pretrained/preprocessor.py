@@ -45,6 +45,7 @@ class _ImageProcessor(BaseModel):
     do_normalize: bool | None = None
     image_mean: FiniteFloat | tuple[FiniteFloat, FiniteFloat, FiniteFloat] | None = None
     image_std: Positive | tuple[Positive, Positive, Positive] | None = None
+    antialias: bool | None = None  # only memdet's exports state it
 
 
 class _Processor(BaseModel):
@@ -60,7 +61,7 @@ def read_preprocessing(weights: Path, config: Mapping[str, Any], tensors: Mappin
     if processor is not None:
         mean, std = _statistics(processor)
         short_side, long_side = _sides(processor)
-        return Preprocessing(mean, std, short_side, long_side)
+        return Preprocessing(mean, std, short_side, long_side, antialias=processor.antialias is not False)
     # Earlier releases of detectron2 stored the statistics with the weights.
     if all(name in tensors and tensors[name].numel() == 3 for name in ("pixel_mean", "pixel_std")):
         mean = _rounded(tensors["pixel_mean"].flatten().tolist())

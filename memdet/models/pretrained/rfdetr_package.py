@@ -21,14 +21,17 @@ HEAD_WIDTH = 64  # in every DINOv2
 # What no tensor's shape shows, as the package's published models have it, by their patch size.
 PUBLISHED: dict[int, dict[str, Any]] = {
     16: {"num_windows": 2, "out_feature_indexes": [3, 6, 9, 12]},
+    12: {"num_windows": 2, "out_feature_indexes": [3, 6, 9, 12]},
     14: {"num_windows": 4, "out_feature_indexes": [2, 5, 8, 11], "resolution": 560},
 }
+SEG_NANO = (12, 312)  # the patch size and the position table's side of the only published model with one window
 # transformers' names for the package's settings.
 DECODER_NAMES = {
     "decoder_self_attention_heads": "sa_nheads",
     "decoder_cross_attention_heads": "ca_nheads",
     "decoder_n_points": "dec_n_points",
     "num_select": "num_select",
+    "mask_downsample_ratio": "mask_downsample_ratio",
 }
 
 
@@ -74,7 +77,10 @@ def _architecture(tensors: Mapping[str, Tensor], stated: Mapping[str, Any]) -> d
     _, positions, width = tensors[f"{EMBEDDINGS}position_embeddings"].shape
     patch_size = tensors[f"{EMBEDDINGS}patch_embeddings.projection.weight"].shape[-1]
     position_size = math.isqrt(positions) * patch_size
-    settings = {"resolution": position_size, **PUBLISHED.get(patch_size, {}), **stated}
+    settings = {"resolution": position_size, **PUBLISHED.get(patch_size, {})}
+    if (patch_size, position_size) == SEG_NANO:
+        settings["num_windows"] = 1
+    settings.update(stated)
     resolution = settings["resolution"]
     if type(resolution) is not int:
         raise TypeError("resolution is not a whole number")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from memdet.models.pretrained.architecture import STATISTICS, Architecture, require_boxes_alone, size_of_long_side
+from memdet.models.pretrained.architecture import STATISTICS, Architecture, size_of_long_side
 from memdet.models.pretrained.preprocessor import Preprocessing
 from memdet.models.rfdetr.spec import arguments_of
 
@@ -14,7 +14,6 @@ LAYOUT = ("background_row", "position_size")  # what the weights need under any 
 def describe(config: Mapping[str, Any], preprocessing: Preprocessing, source: str) -> Architecture | None:
     if config.get("model_type") != "rf_detr":
         return None
-    require_boxes_alone(config, source)
     arguments = arguments_of(config, source)
     layout = {name: arguments[name] for name in LAYOUT if name in arguments}
     inputs = layout | size_of_long_side(preprocessing)

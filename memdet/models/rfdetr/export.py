@@ -17,9 +17,19 @@ NEVER = -1e4  # a logit whose sigmoid is exactly 0
 
 @exporter_for.register(RfDetr)
 class RfDetrExporter(SetExporter):
-    # RF-DETR's own processor shrinks without antialiasing, unlike training. RT-DETR's ranks detections the same way.
-    processor = "RTDetrImageProcessor"
     model: RfDetr
+
+    @property
+    def processor(self) -> str:
+        # RF-DETR's own processor shrinks without antialiasing, unlike memdet's training. RT-DETR's antialiases, and
+        # ranks detections the same way, but knows no masks.
+        if self.model.spec.masks or not self.model.antialias:
+            return "RfDetrImageProcessor"
+        return "RTDetrImageProcessor"
+
+    @property
+    def resizing_may_differ(self) -> bool:
+        return self.model.spec.masks or not self.model.antialias
 
     @property
     def side_rounding(self) -> int:

@@ -28,8 +28,8 @@ def best_patches(model: Any, memory: Tensor, tables: GridTables, groups: int) ->
     return scores.topk(min(model.num_queries, len(tables.anchors))).indices
 
 
-def propose(model: Any, memory: Tensor, patches: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the logits, (G, B, Q, K), and boxes, (G, B, Q, 4), of (G, B, Q) patches with (G, B, Q, 4) anchors."""
+def propose(model: Any, memory: Tensor, patches: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the logits, boxes and tokens, each (G, B, Q, ...), of (G, B, Q) patches with (G, B, Q, 4) anchors."""
     groups, batch_size, num_queries = patches.shape
     index = patches.transpose(0, 1).flatten(1)  # (B, G × Q)
     tokens = memory.gather(1, index[..., None].expand(-1, -1, memory.shape[-1]))
@@ -42,7 +42,8 @@ def propose(model: Any, memory: Tensor, patches: Tensor, anchors: Tensor) -> tup
     for layers in hidden_layers:
         hidden = _grouped_linear(layers, hidden).relu()
     deltas = _grouped_linear(last_layers, hidden).view_as(anchors)
-    return logits.unflatten(1, (batch_size, num_queries)), apply_deltas(anchors, deltas)
+    by_image = batch_size, num_queries
+    return logits.unflatten(1, by_image), apply_deltas(anchors, deltas), tokens.unflatten(1, by_image)
 
 
 def apply_deltas(boxes: Tensor, deltas: Tensor) -> Tensor:

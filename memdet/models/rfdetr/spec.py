@@ -11,6 +11,8 @@ from memdet.models.pretrained.architecture import renamed
 from memdet.models.spec import Spec, require_settings
 from memdet.units import round_up
 
+MASK_STRIDE = 4  # a mask has one cell for so many pixels of the input, each way
+MASK_MLP_RATIO = 4  # the hidden width of the mask head's MLP, over the decoder's width
 # The model's arguments, by their names in transformers' config.json, and in its backbone_config.
 CONFIG_NAMES = {
     "decoder_width": "d_model",
@@ -42,6 +44,7 @@ class RfDetrSpec(Spec):
     width: PositiveInt = 384
     heads: PositiveInt = 6
     image_size: PositiveInt = 384
+    masks: bool = False  # add the mask head of RF-DETR-Seg
     keep_aspect: bool = False  # make image_size the long side, and do not stretch images to a square
     patch_size: PositiveInt = 16
     windows: PositiveInt = 2  # along each side
@@ -92,6 +95,16 @@ def arguments_of(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     )
     require_settings(backbone, source, hidden_act="gelu", use_swiglu_ffn=False, apply_layernorm=True, num_channels=3)
     arguments = renamed(config, CONFIG_NAMES) | renamed(backbone, BACKBONE_NAMES) | renamed(config, PACKAGE_NAMES)
+
+    arguments["masks"] = any("Segmentation" in name for name in config.get("architectures") or ())
+    if arguments["masks"]:
+        require_settings(
+            config,
+            source,
+            mask_downsample_ratio=MASK_STRIDE,
+            segmentation_head_activation_function="gelu",
+            intermediate_size=MASK_MLP_RATIO * config.get("d_model", RfDetrSpec.decoder_width),
+        )
 
     if backbone.get("out_indices"):
         arguments["taps"] = backbone["out_indices"]

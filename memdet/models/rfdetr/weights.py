@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from memdet.errors import WeightsError
-from memdet.models.inputs import PATCH
 from memdet.models.pretrained.classes import match_classes, take_rows
 from memdet.models.pretrained.loading import load_exactly, resized_grid, resized_patch_kernel, with_unused
 from memdet.models.pretrained.plain_vit import is_plain_vit, plain_vit, require_heads
 from memdet.models.pretrained.sources import Pretrained, find_pretrained
-from memdet.models.rfdetr.network import HUB_NAMES, VIT
+from memdet.models.protocol import DetectionModel
+from memdet.models.rfdetr.network import HUB_NAMES, MASK_HEAD, VIT
 from memdet.models.rfdetr.spec import RfDetrSpec
 from memdet.models.set_prediction.weights import repeated_queries, under_hub_names
 
@@ -22,34 +22,50 @@ POSITIONS = f"{VIT}embeddings.position_embeddings"
 PATCH_KERNEL = f"{VIT}embeddings.patch_embeddings.projection.weight"
 QUERY_TABLES = ("query_feat.weight", "refpoint_embed.weight")  # each has the groups' rows one after another
 GROUP_LAYER = re.compile(r"(?P<layer>transformer\.enc_out\w+)\.(?P<group>\d+)\.(?P<rest>.*)")
+DECODER_LAYER = re.compile(r"transformer\.decoder\.layers\.(?P<index>\d+)\.(?P<rest>.*)")
+BRANCH_ENDS = ("self_attn.out_proj.", "cross_attn.output_proj.", "linear2.")  # of a decoder layer's three residuals
 UNUSED = r"\.mask_token$|^classifier\.|^_kp_active_mask$"
 
 
 def load_rfdetr(
-    model: nn.Module, spec: RfDetrSpec, source: str | Pretrained, classes: Sequence[str], may_reset: bool
+    model: DetectionModel, spec: RfDetrSpec, source: str | Pretrained, classes: Sequence[str], may_reset: bool
 ) -> list[str]:
     """Do what `DetectionModel.load_pretrained` describes."""
     pretrained = find_pretrained(source, spec)
     require_heads(pretrained, spec.heads)
     model_state = model.state_dict()
-    used = {name: tensor for name, tensor in pretrained.tensors.items() if not re.search(UNUSED, name)}
+    used = {name: tensor for name, tensor in pretrained.tensors.items() if _is_used(name, spec)}
 
     if is_plain_vit(used):
         tensors = _from_dinov2(pretrained, used, spec)
         fresh = {name for name in model_state if not name.startswith(VIT)}
-        notes = ["RF-DETR's projector and decoder start from random values. --weights coco learns much sooner."]
+        notes = ["All of RF-DETR but its ViT starts from random values. --weights coco learns much sooner."]
     else:
         tensors = under_hub_names(used, HUB_NAMES)
         fresh = set()
         notes = _fit_queries(tensors, spec)
+        if spec.masks and not any(name.startswith(MASK_HEAD) for name in tensors):
+            if not may_reset:
+                raise WeightsError(f"{pretrained.name} has no mask head. Set model.masks=False to use it for boxes.")
+            fresh = {name for name in model_state if name.startswith(MASK_HEAD)}
+            notes.append("These weights are for boxes alone, so the mask head starts from random values.")
+            notes += _fit_patches(tensors, spec) + _add_decoder_layers(tensors, spec)
         notes += _fit_classes(tensors, model_state, pretrained, spec, classes, may_reset)
     _fit_positions(tensors, spec)
     load_exactly(model, tensors, pretrained.name, fresh, may_reset)
+    if not may_reset:  # weights that train on are shown memdet's own antialiased images
+        model.antialias = pretrained.preprocessing.antialias
 
     # The note lists the first word of each name, which for the mask token would be that of the whole ViT.
     unused = [re.sub(r".*\.(?=mask_token$)", "", name) for name in pretrained.tensors if name not in used]
     notes[-1] = with_unused(notes[-1], unused)
     return notes
+
+
+def _is_used(name: str, spec: RfDetrSpec) -> bool:
+    if MASK_HEAD in name:
+        return spec.masks
+    return not re.search(UNUSED, name)
 
 
 def _from_dinov2(pretrained: Pretrained, tensors: dict[str, Tensor], spec: RfDetrSpec) -> dict[str, Tensor]:
@@ -62,8 +78,7 @@ def _from_dinov2(pretrained: Pretrained, tensors: dict[str, Tensor], spec: RfDet
             "Use --weights backbone, or --preset vitdet_s."
         )
     tensors = under_hub_names(tensors, ((r"^(dinov2\.)?", VIT), *HUB_NAMES))
-    if spec.patch_size == PATCH:
-        tensors[PATCH_KERNEL] = resized_patch_kernel(tensors[PATCH_KERNEL])
+    tensors[PATCH_KERNEL] = resized_patch_kernel(tensors[PATCH_KERNEL], spec.patch_size)
     return tensors
 
 
@@ -77,6 +92,37 @@ def _fit_positions(tensors: dict[str, Tensor], spec: RfDetrSpec) -> None:
     if old_side**2 == of_patches.shape[1]:
         of_patches = resized_grid(of_patches, (old_side, old_side), (new_side, new_side))
         tensors[POSITIONS] = torch.cat([of_class, of_patches], dim=1)
+
+
+def _fit_patches(tensors: dict[str, Tensor], spec: RfDetrSpec) -> list[str]:
+    """Resize the patch embedding, since the models for masks have smaller patches than those for boxes."""
+    kernel = tensors.get(PATCH_KERNEL)
+    if kernel is None or kernel.shape[-1] == spec.patch_size:
+        return []
+    tensors[PATCH_KERNEL] = resized_patch_kernel(kernel, spec.patch_size)
+    return [f"Their patches of {kernel.shape[-1]} pixels are resized to this model's {spec.patch_size}."]
+
+
+def _add_decoder_layers(tensors: dict[str, Tensor], spec: RfDetrSpec) -> list[str]:
+    """Deepen the decoder to the model's, with layers that at first change no detection. Return notes.
+
+    A new layer is a copy of the last one, whose three branches add zero and whose norms neither scale nor shift. All
+    that it does is normalise, which the decoder's final norm does anyway.
+    """
+    matches = [match for match in map(DECODER_LAYER.match, tensors) if match]
+    old_count = len({match["index"] for match in matches})
+    if not 0 < old_count < spec.decoder_layers:
+        return []
+
+    last_layer = {match["rest"]: tensors[match.string] for match in matches if int(match["index"]) == old_count - 1}
+    for name, tensor in last_layer.items():
+        if name.startswith("norm") and name.endswith(".weight"):
+            tensor = torch.ones_like(tensor)
+        elif name.startswith(("norm", *BRANCH_ENDS)):
+            tensor = torch.zeros_like(tensor)
+        for index in range(old_count, spec.decoder_layers):
+            tensors[f"transformer.decoder.layers.{index}.{name}"] = tensor
+    return [f"Their decoder of {old_count} layers is deepened to {spec.decoder_layers}."]
 
 
 def _fit_queries(tensors: dict[str, Tensor], spec: RfDetrSpec) -> list[str]:

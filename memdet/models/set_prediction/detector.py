@@ -15,7 +15,7 @@ from memdet.models.set_prediction.losses import loss_normalisers, softmax_losses
 from memdet.models.set_prediction.targets import Targets, to_corners
 from memdet.models.set_prediction.weights import Renaming, store_under_hub_names
 from memdet.models.spec import Spec
-from memdet.structures import Instances, Sample
+from memdet.structures import ImageMasks, Instances, Sample
 
 
 class Ranking(NamedTuple):
@@ -32,6 +32,7 @@ class BatchDetections(NamedTuple):
     corners: Tensor  # (B, D, 4), as shares of the image
     scores: Tensor  # (B, D)
     classes: Tensor  # (B, D)
+    masks: Tensor | None = None  # (B, D, h, w) logits that span the image
 
 
 class SetDetector(DetectionModel):
@@ -54,10 +55,6 @@ class SetDetector(DetectionModel):
     @property
     def arguments(self) -> dict[str, Any]:
         return self.spec.plain()
-
-    @property
-    def predicts_masks(self) -> bool:
-        return False
 
     @property
     def queries(self) -> int:
@@ -145,10 +142,11 @@ class SetDetector(DetectionModel):
     def _detect_batch(self, images: Sequence[Tensor], execution: Execution) -> list[Instances]:
         found = self.best_detections(self.pixels(images), execution)
         boxes = found.corners * upload_as(box_limits(images), found.corners)
-        return [
-            Instances(boxes=boxes[index], classes=found.classes[index], scores=found.scores[index])
-            for index in range(len(images))
-        ]
+        results = []
+        for index in range(len(images)):
+            masks = None if found.masks is None else ImageMasks(found.masks[index])
+            results.append(Instances(boxes[index], found.classes[index], scores=found.scores[index], masks=masks))
+        return results
 
 
 def ranked_corners(boxes: Tensor, ranking: Ranking) -> Tensor:

@@ -17,7 +17,6 @@ class SetExporter(Exporter):
     """A family's subclass names its image processor, and says how the sides of its input are rounded."""
 
     library = "transformers"
-    processor: str  # the class name of transformers' image processor
     # The part of an ONNX file's preprocessing rule that rounds the sides. None if the graph takes only one shape.
     rounding: ClassVar[dict[str, Any] | None] = None
     model: SetDetector
@@ -39,6 +38,16 @@ class SetExporter(Exporter):
             return super().side_rounding
         return max(self.rounding["multiple"] // 2, 1)
 
+    @property
+    def processor(self) -> str:
+        """The class name of transformers' image processor."""
+        raise NotImplementedError
+
+    @property
+    def resizing_may_differ(self) -> bool:
+        """Whether the processor has to be taken even if it does not resize as `predict` does, for lack of another."""
+        return False
+
     def library_size(self) -> dict[str, int]:
         """Return the image processor's `size`. Raise InputError if transformers cannot run this model."""
         short_side, long_side = self.model.largest_input()
@@ -53,6 +62,8 @@ class SetExporter(Exporter):
             image_mean=[round(value / 255, 9) for value in self.model.spec.pixel_mean],
             image_std=[round(value / 255, 9) for value in self.model.spec.pixel_std],
         )
+        if not self.model.antialias:
+            processor.antialias = False  # for memdet, when it loads the export
         processor.save_pretrained(folder)
 
         config = deepcopy(self.model.network.config)
@@ -73,4 +84,6 @@ class _Graph(nn.Module):
         _, _, height, width = image.shape
         found = self.model.best_detections(normalised(image, self.model.spec.statistics), Execution())
         boxes = found.corners * torch.tensor([width, height, width, height])
-        return boxes, found.scores, found.classes
+        if found.masks is None:
+            return boxes, found.scores, found.classes
+        return boxes, found.scores, found.classes, found.masks

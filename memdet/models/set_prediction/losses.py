@@ -54,8 +54,12 @@ def softmax_losses(logits: Tensor, boxes: Tensor, targets: Targets, normalisers:
     return {"loss_ce": loss_ce.sum() / class_weight_sum, **box_losses(boxes, assignment, num_boxes)}
 
 
-def iou_aware_losses(logits: Tensor, boxes: Tensor, targets: Targets, num_boxes: float) -> dict[str, Tensor]:
+def iou_aware_losses(
+    logits: Tensor, boxes: Tensor, targets: Targets, num_boxes: float, extra_costs: Tensor | None = None
+) -> tuple[dict[str, Tensor], Assignment]:
     """Return RF-DETR's losses for (..., B, Q, K) logits, each of a sigmoid, and (..., B, Q, 4) boxes.
+
+    The matcher also weighs any `extra_costs`, and its result is returned too.
 
     The class loss is IA-BCE (Cai et al. 2023). A matched query is taught a score that rises with its box's IoU, and
     every other score gets the focal loss of a negative.
@@ -67,7 +71,7 @@ def iou_aware_losses(logits: Tensor, boxes: Tensor, targets: Targets, num_boxes:
     with torch.no_grad():
         focal_positive = (1 - scores).square() * (loss_if_absent - logits)
         class_costs = FOCAL_COST_WEIGHT * (FOCAL_ALPHA * focal_positive - (1 - FOCAL_ALPHA) * focal_negative)
-        assignment = assign(class_costs, boxes, targets)
+        assignment = assign(class_costs, boxes, targets, extra_costs)
         iou, _ = paired_iou(to_corners(boxes), to_corners(assignment.boxes))
 
     matched_logits = logits.gather(-1, assignment.classes[..., None])[..., 0]  # (..., B, Q)
@@ -80,4 +84,5 @@ def iou_aware_losses(logits: Tensor, boxes: Tensor, targets: Targets, num_boxes:
     loss_ce = focal_negative.sum(dim=-1) + correction * assignment.matched
     if assignment.counted is not None:
         loss_ce = loss_ce * assignment.counted
-    return {"loss_ce": loss_ce.sum() / max(num_boxes, 1), **box_losses(boxes, assignment, num_boxes)}
+    losses = {"loss_ce": loss_ce.sum() / max(num_boxes, 1), **box_losses(boxes, assignment, num_boxes)}
+    return losses, assignment

@@ -28,21 +28,25 @@ class Assignment:
     boxes: Tensor  # (..., B, Q, 4)
     # (..., B, Q) bool, False for the unmatched queries in ignored regions. It is None if there are no such regions.
     counted: Tensor | None
+    object_of_query: NDArray[np.int64]  # (..., B, Q) on the host: the object's index in its image, or UNMATCHED
 
 
 @torch.no_grad()
-def assign(class_costs: Tensor, boxes: Tensor, targets: Targets) -> Assignment:
+def assign(class_costs: Tensor, boxes: Tensor, targets: Targets, extra_costs: Tensor | None = None) -> Assignment:
     """Match queries and objects one to one, in every set of every image.
 
     `class_costs`, (..., B, Q, K), is what it costs to give each class to each query, and `boxes` is (..., B, Q, 4).
-    The leading dimensions count the sets.
+    The leading dimensions count the sets. `extra_costs`, (B, N, S × Q), are added for each pair of object and query.
     """
     batch_size, num_queries = boxes.shape[-3:-1]
     corners = _by_image(to_corners(boxes))  # (B, S × Q, 4)
 
     # The solver runs on the host. All sets go there in one table, so a pass waits for the card only once.
     costs = _cost_table(_by_image(class_costs), _by_image(boxes), corners, targets)
-    costs = costs.unflatten(2, (-1, num_queries)).cpu()  # (B, N, S, Q)
+    if extra_costs is not None:
+        costs += extra_costs
+    # The solver raises an error on NaN. With zeros the step goes on, and is skipped since its loss is NaN too.
+    costs = costs.nan_to_num_(0, 0, 0).unflatten(2, (-1, num_queries)).cpu()  # (B, N, S, Q)
     object_of_query = _solve(costs.numpy(), targets.counts).reshape(boxes.shape[:-1])  # (..., B, Q)
 
     object_index = upload(object_of_query, boxes.device)
@@ -62,6 +66,7 @@ def assign(class_costs: Tensor, boxes: Tensor, targets: Targets) -> Assignment:
         classes=targets.classes[image_index, object_index],
         boxes=targets.boxes[image_index, object_index],
         counted=counted,
+        object_of_query=object_of_query,
     )
 
 
@@ -111,9 +116,7 @@ def _cost_table(class_costs: Tensor, boxes: Tensor, corners: Tensor, targets: Ta
         for predicted, target in zip(query_coordinates, target_coordinates, strict=True):
             costs.add_((predicted - target).abs_(), alpha=L1_WEIGHT)
         table[:, chunk] = costs
-
-    # The solver raises an error on NaN. With zeros the step goes on, and is skipped since its loss is NaN too.
-    return table.nan_to_num_(0, 0, 0)
+    return table
 
 
 def _hull_area(first: Tensor, second: Tensor) -> Tensor:

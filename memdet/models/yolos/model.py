@@ -23,6 +23,7 @@ class Yolos(SetDetector):
     """Takes the fields of `YolosSpec` as keyword arguments."""
 
     family = "yolos"
+    spec_type = YolosSpec
     title = "YOLOS"
     queries_argument = "detection_tokens"
     spec: YolosSpec
