@@ -24,7 +24,7 @@ from PIL import Image
 
 import memdet
 from memdet.config.selection import Selection
-from memdet.data.annotations.masks import crop_to_rle, trimmed
+from memdet.data.annotations.masks import crop_to_rle
 from memdet.data.augmentation.views import View, render
 from memdet.data.prepare import prepare_data
 from memdet.evaluation.scoring import score
@@ -151,7 +151,9 @@ def slicer(folder: Path, options: argparse.Namespace) -> None:
 def as_prediction(found: Any) -> Instances:
     order, masks = np.argsort(-found.confidence, kind="stable"), None
     if found.mask is not None:
-        masks = EncodedMasks(crop_to_rle(trimmed(0, 0, found.mask[at]), *found.mask.shape[1:]) for at in order.tolist())
+        masks = EncodedMasks(
+            crop_to_rle(MaskCrop(0, 0, found.mask[at]), *found.mask.shape[1:]) for at in order.tolist()
+        )
     return Instances(found.xyxy[order], found.class_id[order], found.confidence[order], masks)
 
 

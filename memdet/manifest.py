@@ -103,17 +103,29 @@ class Manifest:
     def _digests(self) -> dict[str, set[str]]:
         """Every content that this command has given each file, by the file's name."""
         digests: dict[str, set[str]] = {}
-        path = self.folder / MANIFEST_FILE
-        if not path.is_file():
-            return digests
-        for line in path.read_bytes().splitlines():
-            try:
-                entry = json.loads(line)
-                if entry["command"] == self.command:
-                    digests.setdefault(entry["file"], set()).add(entry["sha256"])
-            except (ValueError, KeyError, TypeError):
-                continue  # a damaged line only makes its file count as the user's
+        for name, digest, command in _entries(self.folder):
+            if command == self.command:
+                digests.setdefault(name, set()).add(digest)
         return digests
+
+
+def listed_files(folder: Path) -> dict[str, str]:
+    """Return the command that last wrote each file of a folder's manifest, by the file's path below that folder."""
+    return {name: command for name, _, command in _entries(folder)}
+
+
+def _entries(folder: Path) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, the digest and the command of each line."""
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        return
+    for line in path.read_bytes().splitlines():
+        try:
+            entry = json.loads(line)
+            fields = str(entry["file"]), str(entry["sha256"]), str(entry["command"])
+        except (ValueError, KeyError, TypeError):
+            continue  # a damaged line only makes its file count as the user's
+        yield fields
 
 
 def _digest(path: Path) -> str:

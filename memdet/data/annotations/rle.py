@@ -1,20 +1,25 @@
-"""COCO's run-length encoding, on runs alone.
+"""COCO's run-length encoding (RLE) of masks, handled as runs and never as a bitmap.
 
-Runs alternate between background and object, down the columns. pycocotools turns them only into bitmaps of the whole
-image, and trusts the string that it is given.
+The runs go down the image's columns, and alternate between background and object, beginning with background.
+pycocotools can only turn them into a bitmap of the whole image, and it trusts the text that it is given.
+
+In the compressed text, a number is a series of characters with the lowest digits first. Each character holds five bits
+of the number, and one bit that says whether another character follows. The highest of the last five bits is the sign.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from memdet.data.annotations.records import Indices
+Integers = NDArray[np.int64]
 
-# A number is a little-endian series of characters, each with five bits of value and one that says "more".
-FIRST_CHARACTER, MORE, BITS = 48, 0x20, 5
-MAX_CHARACTERS = 7
+FIRST_CHARACTER = 48
+VALUE_BITS = 5
+MORE_BIT = 1 << VALUE_BITS
+MAX_CHARACTERS = 7  # of one number
 
 
 def compress(runs: Any, height: int, width: int) -> str:
@@ -22,45 +27,66 @@ def compress(runs: Any, height: int, width: int) -> str:
     return rle["counts"].decode("ascii")
 
 
-def decompress(texts: Sequence[bytes]) -> tuple[Indices, Indices]:
-    """Return the runs of all `texts`, none of them empty, and where each one's start. Damage gives a negative run."""
-    codes = np.frombuffer(b"".join(texts), np.uint8) - np.uint8(FIRST_CHARACTER)
-    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts))) - 1
-    goes_on = codes >= MORE
-    damaged = np.concatenate([np.flatnonzero(codes >= 2 * MORE), ends[goes_on[ends]]])
-    goes_on[ends] = False
+def decompress(texts: Sequence[bytes]) -> tuple[Integers, Integers]:
+    """Return the runs of all texts in one array, and where each text's runs start, (texts + 1,).
 
-    # Most numbers have one character, so start from each one's last, which holds the sign, and add the rest.
-    numbers = ((codes[~goes_on] << (8 - BITS)).view(np.int8) >> (8 - BITS)).astype(np.int64)
-    earlier = np.flatnonzero(goes_on)
-    owners = earlier - np.arange(len(earlier))
-    from_last = np.searchsorted(owners, owners, "right") - np.arange(len(owners))
-    for distance in range(1, min(from_last.max(initial=0) + 1, MAX_CHARACTERS)):
-        digits = from_last == distance
-        numbers[owners[digits]] = numbers[owners[digits]] << BITS | codes[earlier[digits]] & (MORE - 1)
+    No text may be empty. A damaged text gets a negative run.
+    """
+    codes = np.frombuffer(b"".join(texts), np.uint8) - np.uint8(FIRST_CHARACTER)  # (characters,)
+    text_ends = np.cumsum([len(text) for text in texts], dtype=np.int64) - 1  # each text's last character
+    continues = codes >= MORE_BIT
+    out_of_range = np.flatnonzero(codes >= 2 * MORE_BIT)
+    cut_short = text_ends[continues[text_ends]]
+    continues[text_ends] = False
+    lower_digits = np.flatnonzero(continues)  # the characters that are not their number's last
 
-    starts = np.concatenate([[0], ends + 1 - np.searchsorted(earlier, ends)])
+    def number_at(characters: Any) -> Any:
+        return characters - np.searchsorted(lower_digits, characters)
+
+    numbers, too_long = _numbers(codes, continues, lower_digits)
+    starts = np.concatenate([[0], number_at(text_ends) + 1])
     _undo_differences(numbers, starts)
-    numbers[damaged - np.searchsorted(earlier, damaged)] = -1
-    numbers[owners[from_last >= MAX_CHARACTERS]] = -1
+    for damaged in (number_at(out_of_range), number_at(cut_short), too_long):
+        numbers[damaged] = -1
     return numbers, starts
 
 
-def _undo_differences(numbers: Indices, starts: Indices) -> None:
-    """From its fourth on, a text's numbers are differences from the run two before."""
-    heads = starts[:-1, None] + np.arange(3)
-    heads = heads[heads < starts[1:, None]]
-    for parity in range(min(len(numbers), 2)):
-        chain, restarts = numbers[parity::2], heads[heads % 2 == parity] // 2
-        chain[restarts[1:]] -= np.add.reduceat(chain, restarts)[:-1]  # so that one running sum starts afresh there
-        np.cumsum(chain, out=chain)
-
-
-def measure(texts: Sequence[bytes]) -> tuple[Indices, Indices]:
-    """Return how many pixels each text spans (-1 if it is damaged), and how many of them are the object's."""
+def measure(texts: Sequence[bytes]) -> tuple[Integers, Integers]:
+    """Return how many pixels each text spans, or -1 if it is damaged, and how many of them are the object's."""
     runs, starts = decompress(texts)
     firsts = starts[:-1]
-    totals, is_whole = np.add.reduceat(runs, firsts), np.minimum.reduceat(runs, firsts) >= 0
+    totals = np.add.reduceat(runs, firsts)
+    is_whole = np.minimum.reduceat(runs, firsts) >= 0
+
+    # The object's runs are a text's second, fourth and so on. They lie at odd places if the text starts at an even one.
     runs[::2] = 0
-    odd = np.add.reduceat(runs, firsts)
-    return np.where(is_whole, totals, -1), np.where(firsts % 2, totals - odd, odd)
+    at_odd_places = np.add.reduceat(runs, firsts)
+    areas = np.where(firsts % 2 == 0, at_odd_places, totals - at_odd_places)
+    return np.where(is_whole, totals, -1), areas
+
+
+def _numbers(codes: NDArray[np.uint8], continues: NDArray[np.bool_], lower_digits: Any) -> tuple[Integers, Integers]:
+    """Return the numbers that the characters spell, and the indices of those that have too many characters."""
+    # Most numbers have one character. So start from each number's last, and shift its sign into place.
+    unused_bits = 8 - VALUE_BITS
+    numbers = ((codes[~continues] << unused_bits).view(np.int8) >> unused_bits).astype(np.int64)
+
+    owners = lower_digits - np.arange(len(lower_digits))  # the number that each lower digit belongs to
+    distances = np.searchsorted(owners, owners, "right") - np.arange(len(owners))  # from that number's last character
+    for distance in range(1, min(distances.max(initial=0) + 1, MAX_CHARACTERS)):
+        is_next = distances == distance
+        digits = codes[lower_digits[is_next]] & (MORE_BIT - 1)
+        numbers[owners[is_next]] = numbers[owners[is_next]] << VALUE_BITS | digits
+    return numbers, owners[distances >= MAX_CHARACTERS]
+
+
+def _undo_differences(numbers: Integers, starts: Integers) -> None:
+    """From its fourth on, a text's numbers are differences from the run two before. Make them runs, in place."""
+    first_three = starts[:-1, None] + np.arange(3)  # (texts, 3)
+    absolute = first_three[first_three < starts[1:, None]]  # the places of the numbers that are no differences
+    for parity in range(min(len(numbers), 2)):
+        chain = numbers[parity::2]  # a view
+        restarts = absolute[absolute % 2 == parity] // 2
+        # One running sum serves all texts, if each restart first takes away what has been summed before it.
+        chain[restarts[1:]] -= np.add.reduceat(chain, restarts)[:-1]
+        np.cumsum(chain, out=chain)

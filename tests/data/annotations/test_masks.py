@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as coco_mask
 
 from memdet.data.annotations import rle
-from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop, trimmed
+from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
 from memdet.structures import MaskCrop
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # pycocotools' decode, on NumPy 2
@@ -29,7 +29,7 @@ def pasted(crop, height, width):
 @given(bitmaps)
 def test_rle_is_read_and_written_as_pycocotools_does(bitmap):
     assert np.array_equal(pasted(segmentation_to_crop(encode(bitmap), *bitmap.shape), *bitmap.shape), bitmap)
-    assert crop_to_rle(trimmed(0, 0, bitmap), *bitmap.shape)["counts"] == encode(bitmap)["counts"].decode()
+    assert crop_to_rle(MaskCrop(0, 0, bitmap).trimmed(), *bitmap.shape)["counts"] == encode(bitmap)["counts"].decode()
 
 
 @seeded

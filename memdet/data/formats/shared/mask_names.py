@@ -13,6 +13,7 @@ MASK_ENDING = re.compile(r"l|m|lab|lbl|colou?r|id|ids|class|classes|object|objec
 IMAGE_WORD = re.compile(
     r"(image|img|jpegimage|photo|picture|frame|input|original|source|leftimg8bit)s?|rgb|sat|raw|jpe?g|png|tiff?|bmp"
 )
+DRAWING_WORD = re.compile(r"vis|viz|visuali[sz]ations?|visuali[sz]ed|overlays?|previews?")
 NEGATIONS = frozenset({"no", "non", "not", "with", "without", "incorrect", "wearing"})  # as in `without_mask`
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from memdet.data.formats.shared.tree import folded, stem_of
-from memdet.data.formats.shared.values import INVISIBLE
+from memdet.data.formats.shared.values import without_pasted_characters
 
 # Eight hex digits, or a whole UUID. A date such as 20240115 is part of the user's own name.
 UPLOAD_PREFIX = re.compile(
@@ -14,32 +14,33 @@ UPLOAD_PREFIX = re.compile(
 
 
 class OtherNames:
-    """The images that a name can mean, if none has that very name."""
+    """Finds the images that a name can mean, when none has that very name."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._as_typed: dict[str, set[str]] = defaultdict(set)
-        self._as_uploaded: dict[str, set[str]] = defaultdict(set)
-        self._without_prefix: dict[str, set[str]] = defaultdict(set)
-        for name in names:
+    def __init__(self, image_names: Iterable[str]) -> None:
+        self._by_visible_name: dict[str, set[str]] = defaultdict(set)
+        self._by_uploaded_name: dict[str, set[str]] = defaultdict(set)
+        self._uploads_without_prefix: dict[str, set[str]] = defaultdict(set)
+        for name in image_names:
             for spelling in (name, stem_of(name)):
-                self._as_typed[_visible(spelling)].add(name)
-                self._as_uploaded[_uploaded(spelling)].add(name)
+                self._by_visible_name[_visible(spelling)].add(name)
+                self._by_uploaded_name[_uploaded(spelling)].add(name)
                 if UPLOAD_PREFIX.match(name):
-                    self._without_prefix[_uploaded(UPLOAD_PREFIX.sub("", spelling))].add(name)
+                    self._uploads_without_prefix[_uploaded(UPLOAD_PREFIX.sub("", spelling))].add(name)
 
     def of(self, name: str) -> list[str]:
-        """Two different prefixes never match: they mark two uploads, which may be two photos."""
-        if same := self._as_typed.get(_visible(name)):
+        """Two different prefixes never match, since they mark two uploads, which may be two photos."""
+        if same := self._by_visible_name.get(_visible(name)):
             return sorted(same)
-        if not UPLOAD_PREFIX.match(name):
-            return sorted(self._without_prefix.get(_uploaded(name), ()))
-        before = UPLOAD_PREFIX.sub("", name)
-        return sorted(self._as_typed.get(_visible(before)) or self._as_uploaded.get(_uploaded(before)) or ())
+        if not UPLOAD_PREFIX.match(name):  # the label has the user's name, and the image may be the upload
+            return sorted(self._uploads_without_prefix.get(_uploaded(name), ()))
+        original = UPLOAD_PREFIX.sub("", name)
+        if same := self._by_visible_name.get(_visible(original)):
+            return sorted(same)
+        return sorted(self._by_uploaded_name.get(_uploaded(original), ()))
 
 
 def _visible(name: str) -> str:
-    """Text that was pasted from a page or a terminal brings no-break spaces and unseen characters."""
-    return folded(INVISIBLE.sub("", name).replace("\xa0", " ").strip())
+    return folded(without_pasted_characters(name).strip())
 
 
 def _uploaded(name: str) -> str:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 
 from memdet.data.formats.shared.collector import Collector
-from memdet.data.formats.shared.finder import IMAGE_FOLDERS
+from memdet.data.formats.shared.folder_search import IMAGE_FOLDERS
 from memdet.data.formats.shared.mask_names import names_masks
 from memdet.data.formats.shared.split_names import FILLER, SPLIT_WORDS, split_in, words_of
 from memdet.data.formats.shared.tree import Tree, folded, is_within, stem_of

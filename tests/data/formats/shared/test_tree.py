@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -5,8 +6,10 @@ import pytest
 from label_files import SCENES, WRITERS, Scene, coco_content, scenes_of, voc_text, write, write_image
 
 from memdet import load_dataset
-from memdet.data.formats.shared import finder
+from memdet.data.formats.shared import folder_search
+from memdet.data.formats.shared.tree import Tree
 from memdet.errors import DataError
+from memdet.manifest import Manifest
 
 RUN = Path(__file__).parents[3] / "released" / "vitdet"
 IMAGE_LIST = (
@@ -31,6 +34,15 @@ def test_memdets_own_outputs_are_no_part_of_a_dataset(tmp_path, format, folder):
     assert (scenes_of(dataset), dataset.problems) == (SCENES, [])
 
 
+def test_files_that_a_manifest_lists_are_no_part_of_a_dataset_unless_they_are_labels(tmp_path):
+    WRITERS["coco"](tmp_path)
+    Manifest(tmp_path, "audit").write_text(tmp_path / "annotations" / "instances_suspect.json", "[]")
+    test_labels = json.dumps(coco_content([]))
+    Manifest(tmp_path, "convert").write_text(tmp_path / "annotations" / "instances_test.json", test_labels)
+    names = [Path(path).stem for path in Tree(str(tmp_path)).files(".json")]
+    assert names == ["instances_test", "instances_train", "instances_val"]
+
+
 def test_a_users_file_with_the_name_of_an_output_is_read(tmp_path):
     write(tmp_path / "predictions.json", coco_content(SCENES[:1]))
     write_image(tmp_path / "drawn" / "a.png")
@@ -49,7 +61,7 @@ def test_images_are_found_among_many_folders(tmp_path):
     ("images", "labels"), [("frames/v{}", "truth/v{}"), ("v{}/frames", "v{}/truth"), ("all/v{}/img1", None)]
 )
 def test_frames_of_one_name_in_many_folders_are_found_in_linear_time(tmp_path, monkeypatch, images, labels):
-    videos, compared, shared = range(60), [], finder._shared
+    videos, compared, shared = range(60), [], folder_search.shared_length
     paths = [tmp_path / images.format(video) / "0001.png" for video in videos]
     for video, path in enumerate(paths):
         write_image(path)
@@ -58,7 +70,7 @@ def test_frames_of_one_name_in_many_folders_are_found_in_linear_time(tmp_path, m
     if not labels:
         entries = [{"id": video, "file_name": f"v{video}/img1/0001.png"} for video in videos]
         write(tmp_path / "coco.json", {"images": entries, "annotations": [], "categories": []})
-    monkeypatch.setattr(finder, "_shared", lambda *parts: compared.append(1) or shared(*parts))
+    monkeypatch.setattr(folder_search, "shared_length", lambda *parts: compared.append(1) or shared(*parts))
     assert sorted(load_dataset(tmp_path).splits["train"].file_names) == sorted(map(str, paths))
     assert len(compared) < 10 * len(videos)
 
