@@ -32,6 +32,7 @@ def stage(description: str) -> Iterator[None]:
 def _quietly() -> Iterator[None]:
     """Hold back the other libraries' remarks on their own internals. The check says whether the result is right."""
     earlier_level = logging.root.manager.disable
+    earlier_handlers = list(logging.root.handlers)  # onnxruntime's quantiser gives the root logger one
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
@@ -39,3 +40,4 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(earlier_level)
+        logging.root.handlers = earlier_handlers

@@ -1,0 +1,165 @@
+"""Cameras and network streams, a frame at a time, through PyAV.
+
+A live source does not wait for the model. Frames that arrive while the model is busy are skipped, so that each result
+is for the newest frame, and memory stays level.
+"""
+
+import os
+import re
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+from urllib.parse import urlsplit
+
+from memdet.data.images.levels import DEFAULT_RULE, PixelRule, Pixels
+from memdet.errors import DataError
+from memdet.inference.clip import Frame
+from memdet.inference.video import NO_PYAV, Video, has_pyav
+
+ADDRESS = re.compile(r"(rtsps?|rtmps?|https?|tcp|udp)://", re.IGNORECASE)
+CAMERA = re.compile(r"(?:camera:|/dev/video)?(?P<number>\d{1,2})|camera")
+# Not `file`, so that a playlist from a server cannot make FFmpeg open this machine's files.
+PROTOCOLS = "rtsp,rtsps,rtp,rtmp,rtmps,http,https,httpproxy,tls,tcp,udp,crypto"
+PATIENCE_SECONDS = 15  # for the connection, and for each frame
+KEPT_FRAMES = 8  # a stream cannot be read again, so the last few frames are kept for drawing
+
+
+def is_stream(source: object) -> bool:
+    """Whether this names a camera (`0`, `camera:1`) or an address. A file or folder of the same name goes first."""
+    if isinstance(source, int) and not isinstance(source, bool):
+        return True
+    if not isinstance(source, str):
+        return False
+    if ADDRESS.match(source):
+        return True
+    return CAMERA.fullmatch(source) is not None and not os.path.isfile(source) and not os.path.isdir(source)
+
+
+class Stream(Video):
+    """A camera or an address. Its `path` is only a name, since an address may hold a password or a key."""
+
+    def __init__(self, source: str | int) -> None:
+        self._address: str | None = None
+        self._camera = 0
+        camera = CAMERA.fullmatch(str(source))
+        if camera:
+            self._camera = int(camera["number"] or 0)
+            name = f"camera:{self._camera}"
+        else:
+            self._address = str(source)
+            name = _without_secrets(self._address)
+        super().__init__(name)
+        if not has_pyav():
+            raise DataError(f"{name}: {NO_PYAV}")
+        self._is_live = True  # known once it is open
+        self._recent: deque[Frame] = deque(maxlen=KEPT_FRAMES)
+
+    def __iter__(self) -> Iterator[Frame]:
+        for frame in self._frames():
+            self._recent.append(frame)
+            yield frame
+
+    def pixels_of(self, number: int, rule: PixelRule = DEFAULT_RULE) -> Pixels:
+        for frame in self._recent:
+            if frame.number == number:
+                return frame.pixels(rule)
+        raise DataError(
+            f"Frame {number} of {self.path} is gone: only a stream's last {KEPT_FRAMES} frames are kept. "
+            "Call result.draw() or result.image() as each result arrives."
+        )
+
+    def _frames(self) -> Iterator[Frame]:
+        every_frame = super().__iter__()
+        yield from islice(every_frame, 1)  # this opens the source
+        if self._is_live:
+            yield from _newest_of(every_frame)
+        else:
+            yield from every_frame
+
+    def _open(self) -> Any:
+        import av
+
+        try:
+            if self._address is None:
+                return _open_camera(self._camera)
+            # Over UDP, which is RTSP's default, a busy machine loses packets, and the frames smear.
+            options = {"protocol_whitelist": PROTOCOLS, "rtsp_transport": "tcp"}
+            container = av.open(self._address, options=options, timeout=PATIENCE_SECONDS)
+        except av.error.ExitError:
+            raise DataError(f"{self.path} did not answer within {PATIENCE_SECONDS} seconds.") from None
+        except (av.FFmpegError, OSError) as error:  # its own text, and so the chain of errors, holds the whole address
+            raise DataError(f"{self.path} cannot be opened: {error.strerror}.") from None
+        # A recording that a server hands out has an end, and waits for us. Every frame of it is predicted.
+        self._is_live = container.duration is None and container.size <= 0
+        return container
+
+
+def _open_camera(number: int) -> Any:
+    import av
+    import av.device
+
+    if sys.platform == "linux":
+        return av.open(f"/dev/video{number}", format="v4l2", timeout=PATIENCE_SECONDS)
+    if sys.platform != "win32":
+        raise DataError("memdet reads cameras on Windows and Linux. Elsewhere, give predict_all a generator of images.")
+
+    # DirectShow opens a camera by its name, and lists microphones among the devices too.
+    cameras = [device for device in av.device.enumerate_input_devices("dshow") if "video" in device.media_types]
+    if number >= len(cameras):
+        raise DataError(f"There is no camera:{number}. Windows lists {len(cameras)} cameras, which count from 0.")
+    return av.open(f"video={cameras[number].name}", format="dshow", timeout=PATIENCE_SECONDS)
+
+
+def _without_secrets(address: str) -> str:
+    """Keep an address's scheme, host and port. Cameras take passwords before the host, in the path and in the query."""
+    scheme, _, rest = address.partition("://")
+    try:
+        host = urlsplit(f"//{rest.rpartition('@')[2]}").netloc
+    except ValueError:
+        host = ""
+    return f"{scheme}://{host}"
+
+
+def _newest_of(frames: Any) -> Iterator[Frame]:
+    """Read a generator of frames in a thread, and yield whichever is the newest each time that one is asked for."""
+    newest: deque[Frame] = deque(maxlen=1)
+    ending: list[Exception | None] = []  # gets one item: the reader's error, or None
+    has_news = threading.Condition()
+    is_unwanted = threading.Event()
+
+    def read() -> None:
+        failure = None
+        try:
+            with closing(frames):
+                for frame in frames:
+                    if is_unwanted.is_set():
+                        break
+                    with has_news:
+                        newest.append(frame)
+                        has_news.notify()
+        except Exception as error:  # raised again below, in the caller's thread
+            failure = error
+        with has_news:
+            ending.append(failure)
+            has_news.notify()
+
+    reader = threading.Thread(target=read, name="memdet-stream", daemon=True)
+    reader.start()
+    try:
+        while True:
+            with has_news:
+                while not newest and not ending:
+                    has_news.wait(timeout=0.5)  # on Windows, Ctrl-C cannot end a wait that has no timeout
+                if not newest:
+                    break
+                frame = newest.pop()
+            yield frame
+    finally:
+        is_unwanted.set()
+        reader.join(timeout=1)  # so that the camera is free for the caller's next use
+    if ending[0] is not None:
+        raise ending[0]
