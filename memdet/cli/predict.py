@@ -3,27 +3,30 @@
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from memdet.cli.run_options import add_prediction_options, add_run, is_override
 from memdet.cli.selection import know_registered_names
-from memdet.errors import InputError
+from memdet.errors import DataError, InputError
 
 if TYPE_CHECKING:
     from memdet.inference.detector import Detector
     from memdet.inference.result import Result
+    from memdet.inference.stream import Stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument(
         "images",
-        metavar="FILE_OR_FOLDER",
+        metavar="SOURCE",
         nargs="+",
-        help="images, videos, or folders of them; a KEY=VALUE, such as model.nms_threshold=0.3, is an override",
+        help="images, videos or folders of them; or one camera (0, camera:1) or stream (rtsp://...). "
+        "A KEY=VALUE, such as model.nms_threshold=0.3, is an override",
     )
     parser.add_argument("--threshold", metavar="T", type=_threshold, help="least score (default: the run's best F1)")
     parser.add_argument("--classes", metavar="A,B", action="append", help="keep only these classes")
@@ -34,26 +37,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_prediction_options(parser)
 
 
+@dataclass
+class Tally:
+    """What has been predicted so far."""
+
+    images: int = 0
+    frames: int = 0
+    objects: int = 0
+    unreadable: int = 0
+
+    def add(self, result: "Result") -> None:
+        self.objects += len(result.detections)
+        if result.error:
+            self.unreadable += 1
+        elif result.frame is None:
+            self.images += 1
+        else:
+            self.frames += 1
+
+    def describe(self) -> str:
+        seen = []
+        if self.images or not self.frames:
+            seen.append(_count(self.images, "image"))
+        if self.frames:
+            seen.append(_count(self.frames, "frame"))
+        sentence = f"Found {_count(self.objects, 'object')} in {' and '.join(seen)}."
+        if self.unreadable:
+            sentence += f" {self.unreadable} could not be read."
+        return sentence
+
+
 def run(arguments: argparse.Namespace) -> int:
     from memdet.inference.detector import Detector
+    from memdet.inference.drawings import DRAWN_FOLDER
     from memdet.inference.inputs import expanded, input_files
     from memdet.inference.labels import LabelFolder
-    from memdet.inference.outputs import DRAWN_FOLDER, OutputFolder, json_list
+    from memdet.inference.outputs import OutputFolder, json_list
+    from memdet.inference.stream import is_stream
 
-    drawn = arguments.output / DRAWN_FOLDER if arguments.output and not arguments.no_draw else None
-    overrides = [word for word in arguments.images if is_override(word)]
-    if not (paths := expanded([Path(word) for word in arguments.images if word not in overrides])):
+    # An address may hold an equals sign too.
+    overrides = [word for word in arguments.images if is_override(word) and not is_stream(word)]
+    sources = [word for word in arguments.images if word not in overrides]
+    if not sources:
         raise InputError("No image or folder is given.")
-    files = input_files(paths, drawn, arguments.labels)
+    drawn = None
+    if arguments.output and not arguments.no_draw:
+        drawn = arguments.output / DRAWN_FOLDER
+
+    # The sources are looked at before the model is loaded, which takes a while.
+    stream = _stream_among(sources)
+    paths = [] if stream else expanded([Path(word) for word in sources])
+    inputs = stream or input_files(paths, drawn, arguments.labels)
+
     know_registered_names(arguments)
     options = {"weights": arguments.weights, "device": arguments.device, "overrides": overrides}
     detector = Detector.load(arguments.run, **options, tile_size=arguments.tile_size)
     classes = arguments.classes and detector.class_ids(_classes(arguments.classes, detector.classes))
     print(f"Using {detector.describe()}, at threshold {_explain(detector, arguments.threshold)}.", file=sys.stderr)
 
-    counts: Counter[str] = Counter()
     with ExitStack() as stack:
-        writers: list[Callable[[Result], None]] = [_print]
+        writers: list[Callable[[Result], None]] = []
         if arguments.labels:
             labels = LabelFolder(arguments.labels, paths, detector.classes, overwrite=arguments.overwrite)
             labels.require_own_names(input_files(paths, drawn, arguments.labels))
@@ -65,29 +108,63 @@ def run(arguments: argparse.Namespace) -> int:
             writers.append(stack.enter_context(folder).add)
         if arguments.json:
             append = stack.enter_context(json_list(sys.stdout))
-            writers[0] = lambda result: append(result.to_json())
+            writers.insert(0, lambda result: append(result.to_json()))
+        else:
+            writers.insert(0, _print)
+
         batch_size = arguments.batch_size or detector.predictor.default_batch_size
-        for result in detector.predict_all(files, arguments.threshold, batch_size=batch_size, classes=classes):
-            counts.update(
-                {
-                    "bad" if result.error else "image" if result.frame is None else "frame": 1,
-                    "object": len(result.detections),
-                }
-            )
+        results = detector.predict_all(inputs, arguments.threshold, batch_size=batch_size, classes=classes)
+        tally = _write_all(results, writers, stream)
+
+    print(f"{tally.describe()} {_where_results_are(arguments)}", file=sys.stderr)
+    if arguments.labels and labels.kept:
+        print(f"{labels.kept} label files were there already, and stay. --overwrite replaces them.", file=sys.stderr)
+    return InputError.exit_status if tally.unreadable else 0
+
+
+def _stream_among(sources: list[str]) -> "Stream | None":
+    from memdet.inference.stream import Stream, is_stream
+
+    streams = [Stream(word) for word in sources if is_stream(word)]
+    if not streams:
+        return None
+    if len(sources) > 1:
+        raise InputError(f"{streams[0].path} is a camera or a stream, which may never end. Give it alone.")
+    return streams[0]
+
+
+def _write_all(
+    results: Iterator["Result"], writers: list[Callable[["Result"], None]], stream: "Stream | None"
+) -> Tally:
+    tally = Tally()
+    if stream:
+        print(f"Reading {stream.path}. Press Ctrl-C to stop.", file=sys.stderr)
+    try:
+        for result in results:
+            if stream and result.error and not tally.frames:
+                raise DataError(str(result.error))  # it could not be opened, so earlier results are not replaced
+            tally.add(result)
             if result.error:
                 print(f"memdet: skipped {result.error}", file=sys.stderr)
             for write in writers:
                 write(result)
+            if stream:
+                sys.stdout.flush()  # for a program that reads the results through a pipe
+    except KeyboardInterrupt:
+        if not (stream and tally.frames):  # for a stream, Ctrl-C is the usual end
+            raise
+    return tally
 
-    bad = f" {counts['bad']} could not be read." if counts["bad"] else ""
-    folders = " and ".join(str(folder) for folder in (arguments.output, arguments.labels) if folder)
-    where = f"The results are in {folders}." if folders else "--output DIR saves and draws them."
-    nouns = [noun for noun in ("image", "frame") if counts[noun]] or ["image"]
-    objects, *seen = (f"{counts[noun]} {noun}{'s' * (counts[noun] != 1)}" for noun in ("object", *nouns))
-    print(f"Found {objects} in {' and '.join(seen)}.{bad} {where}", file=sys.stderr)
-    if arguments.labels and labels.kept:
-        print(f"{labels.kept} label files were there already, and stay. --overwrite replaces them.", file=sys.stderr)
-    return InputError.exit_status if counts["bad"] else 0
+
+def _where_results_are(arguments: argparse.Namespace) -> str:
+    folders = [str(folder) for folder in (arguments.output, arguments.labels) if folder]
+    if not folders:
+        return "--output DIR saves and draws them."
+    return f"The results are in {' and '.join(folders)}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _threshold(text: str) -> float:
@@ -100,9 +177,19 @@ def _threshold(text: str) -> float:
 
 
 def _classes(words: list[str], known: list[str]) -> list[str | int]:
-    """A name may hold a comma, or be a number."""
-    names = [name.strip() for word in words for name in ([word] if word in known else word.split(",")) if name.strip()]
-    return [int(name) if name.isdecimal() and name not in known else name for name in names]
+    """Return the names and indices that --classes lists. A class's own name may hold a comma, or be a number."""
+    names = []
+    for word in words:
+        if word in known:
+            names.append(word.strip())
+        else:
+            names += [name.strip() for name in word.split(",") if name.strip()]
+
+    classes: list[str | int] = []
+    for name in names:
+        is_index = name.isdecimal() and name not in known
+        classes.append(int(name) if is_index else name)
+    return classes
 
 
 def _explain(detector: "Detector", threshold: float | None) -> str:
@@ -117,6 +204,8 @@ def _explain(detector: "Detector", threshold: float | None) -> str:
 
 
 def _print(result: "Result") -> None:
-    if result.error is None:
-        labels = Counter(detection.label for detection in result.detections)
-        print(f"{result.name}: {', '.join(f'{count} {label}' for label, count in labels.most_common()) or 'nothing'}")
+    if result.error is not None:
+        return
+    counts = Counter(detection.label for detection in result.detections)
+    listed = ", ".join(f"{count} {label}" for label, count in counts.most_common())
+    print(f"{result.name}: {listed or 'nothing'}")

@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,17 +14,14 @@ from memdet.data.annotations.orientation import UPRIGHT, Turn, as_stored
 from memdet.data.images.reading import upright_size
 from memdet.errors import InputError, MemdetError
 from memdet.files import NO_ROOM, cause_of
-from memdet.inference.clip import Clip
+from memdet.inference.drawings import Drawings
 from memdet.inference.result import Detection, Result
-from memdet.inference.video import VideoWriter, has_pyav
 from memdet.manifest import Manifest
 
 PREDICTIONS_FILE = "predictions.json"
 COCO_RESULTS_FILE = "coco_results.json"
 COCO_IMAGES_FILE = "coco_images.json"
 TABLE_FILE = "detections.csv"
-DRAWN_FOLDER = "drawn"
-JPEG_QUALITY = 90
 COLUMNS = ("file", "frame", "time", "label", "class_id", "score", "x0", "y0", "x1", "y1")
 CORNER_COLUMNS = tuple(f"corner{number}_{axis}" for number in range(1, 5) for axis in "xy")
 # Where a spreadsheet may begin a cell, whatever its separator, and would take what follows for a formula.
@@ -50,11 +46,12 @@ def json_list(stream: TextIO, before: str = "", after: str = "") -> Iterator[Cal
 
 
 class OutputFolder:
-    """predictions.json, COCO results with the list of images and classes that their ids refer to, a table, drawings.
+    """Writes predictions.json, COCO results, the list of images and classes behind those, a table and drawings.
 
-    `category_ids` has each class's id, by default its index; one with None is left out of the COCO results.
-    Files that memdet did not write are safe: unless `overwrite`, JSON is refused and the table is left out, and a
-    drawing takes another name.
+    `category_ids` has each class's id in the COCO results, by default its index. A class with None is left out of them.
+
+    The user's own files are safe unless `overwrite` is set. If one has the name of a JSON file, nothing is written. If
+    it has the table's, the table is left out. If it has a drawing's, the drawing takes another name.
     """
 
     def __init__(
@@ -67,37 +64,27 @@ class OutputFolder:
         table: bool = False,
         overwrite: bool = False,
     ) -> None:
+        self.folder = folder
+        self._classes = classes
+        self._category_ids = range(len(classes)) if category_ids is None else category_ids
+
         # `eval` writes the same files as `predict`, and either may replace the other's.
         self._manifest = Manifest(folder, "predict", overwrite)
         self._manifest.require_free(folder / name for name in (PREDICTIONS_FILE, COCO_RESULTS_FILE, COCO_IMAGES_FILE))
-        self.folder, self._classes, self._draw = folder, classes, draw
-        self._category_ids = range(len(classes)) if category_ids is None else category_ids
-        self._files, self._streams, self._clip = ExitStack(), ExitStack(), ExitStack()
-        self._video: tuple[Clip, VideoWriter, str] | None = None  # the one that is being drawn, and the drawing's name
         self._has_table = table and self._manifest.is_free(folder / TABLE_FILE)
         if table and not self._has_table:
             logger.warning("%s was not written by memdet, so it stays. --overwrite replaces it.", folder / TABLE_FILE)
+        self._drawings = Drawings(self._manifest) if draw else None
+
+        self._streams = ExitStack()  # closing it finishes the temporary files
+        self._files = ExitStack()  # closing it puts them in place, the last opened first
+        self._image_numbers = itertools.count(1)
         self._has_header = False
-        self._numbers = itertools.count(1)
-        self._drawn_names: set[str] = set()
-        self._stems: Counter[str] = Counter()
         self._has_results = False
 
     def __enter__(self) -> "OutputFolder":
-        pairs = zip(self._category_ids, self._classes, strict=True)
-        categories = json.dumps([{"id": number, "name": name} for number, name in pairs if number is not None])
         try:
-            (self.folder / DRAWN_FOLDER if self._draw else self.folder).mkdir(parents=True, exist_ok=True)
-            # These two are put in place last: on Windows that fails while a spreadsheet or a player has the old one.
-            if self._has_table:  # Excel reads UTF-8 only after a byte order mark
-                stream = self._stream(TABLE_FILE, encoding="utf-8-sig", errors="backslashreplace", newline="")
-                self._table = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
-                self._streams.callback(self._write_header, COLUMNS)  # in case no image can be read
-            self._files.enter_context(self._clip)
-            self._add_prediction = self._open(PREDICTIONS_FILE)
-            self._add_coco_result = self._open(COCO_RESULTS_FILE)
-            head = f'{{"info": {{}}, "categories": {categories}, "annotations": [], "images": '
-            self._add_coco_image = self._open(COCO_IMAGES_FILE, head, "}")
+            self._open_files()
         except OSError as error:
             self.__exit__(type(error), error, None)
             kind = MemdetError if error.errno in NO_ROOM else InputError
@@ -105,38 +92,67 @@ class OutputFolder:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        # All are written out before the first is put in place, so that a full disk leaves no mix of old and new.
+        # All are finished before the first is put in place, so that a full disk leaves no mix of old and new.
         self._files.enter_context(self._streams)
         with self._explaining():
             if isinstance(error[1], KeyboardInterrupt) and self._has_results:
-                self._files.close()  # what was predicted before Ctrl+C is kept
+                self._files.close()  # what was predicted before Ctrl-C is kept
             else:
                 self._files.__exit__(*error)
 
-    def add(self, result: Result, image_id: int | str | None = None, orientation: int = 1) -> None:
+    def _open_files(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+        # These two are opened first, and so put in place last. On Windows that fails while a spreadsheet or a player
+        # has the old file open, which must not cost the JSON files.
+        if self._has_table:
+            # Excel reads UTF-8 only after a byte order mark.
+            stream = self._stream(TABLE_FILE, encoding="utf-8-sig", errors="backslashreplace", newline="")
+            self._table = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
+            self._streams.callback(self._write_header, COLUMNS)  # in case no image can be read
+        if self._drawings:
+            self._files.enter_context(self._drawings)
+
+        self._add_prediction = self._open(PREDICTIONS_FILE)
+        self._add_coco_result = self._open(COCO_RESULTS_FILE)
+        categories = []
+        for category_id, name in zip(self._category_ids, self._classes, strict=True):
+            if category_id is not None:
+                categories.append({"id": category_id, "name": name})
+        head = f'{{"info": {{}}, "categories": {json.dumps(categories)}, "annotations": [], "images": '
+        self._add_coco_image = self._open(COCO_IMAGES_FILE, before=head, after="}")
+
+    def add(self, result: Result, image_id: int | str | None = None, orientation: int = UPRIGHT) -> None:
         """Write one result. Without an `image_id`, images are numbered from 1.
 
         The COCO results undo an EXIF `orientation`, to match a file whose labels are for the stored pixels.
         """
         self._has_results = True
         with self._explaining():
+            prediction = result.to_json()
             if result.error is not None:
-                self._add_prediction(result.to_json())
+                self._add_prediction(prediction)
                 return
-            self._add_prediction(result.to_json() | ({"drawn": self._save_drawing(result)} if self._draw else {}))
-            image_id = next(self._numbers) if image_id is None else image_id
-            width, height = upright_size((result.width, result.height), orientation)
-            self._add_coco_image(
-                {"id": image_id, "file_name": result.file, **result.place, "height": height, "width": width}
-            )
+            if self._drawings:
+                prediction["drawn"] = self._drawings.save(result)
+            self._add_prediction(prediction)
+
+            if image_id is None:
+                image_id = next(self._image_numbers)
+            self._add_to_coco_files(result, image_id, orientation)
             if self._has_table:
                 self._write_header(COLUMNS + CORNER_COLUMNS if result.oriented else COLUMNS)
                 self._table.writerows(_row(result, item) for item in result)
-            for item in result.detections:
-                category_id = self._category_ids[item.class_id]
-                if category_id is not None:
-                    ids = {"image_id": image_id, "category_id": category_id}
-                    self._add_coco_result(ids | _coco_fields(result, item, orientation))
+
+    def _add_to_coco_files(self, result: Result, image_id: int | str, orientation: int) -> None:
+        width, height = upright_size((result.width, result.height), orientation)
+        image = {"id": image_id, "file_name": result.file, **result.place, "height": height, "width": width}
+        self._add_coco_image(image)
+        for item in result.detections:
+            category_id = self._category_ids[item.class_id]
+            if category_id is not None:
+                ids = {"image_id": image_id, "category_id": category_id}
+                self._add_coco_result(ids | _coco_fields(result, item, orientation))
 
     def _write_header(self, columns: Sequence[str]) -> None:
         """Only the first result shows whether the model gives corners, so the table's header waits for it."""
@@ -145,37 +161,13 @@ class OutputFolder:
             self._table.writerow(columns)
 
     def _open(self, name: str, before: str = "", after: str = "") -> Callable[[Any], None]:
-        return self._streams.enter_context(json_list(self._stream(name, encoding="utf-8"), before, after))
+        """Begin a JSON file that holds a list, and return the function that appends to it."""
+        stream = self._stream(name, encoding="utf-8")
+        return self._streams.enter_context(json_list(stream, before, after))
 
     def _stream(self, name: str, **options: Any) -> TextIO:
         partial = self._files.enter_context(self._manifest.replacing(self.folder / name))
         return self._streams.enter_context(partial.open("w", **options))
-
-    def _save_drawing(self, result: Result) -> str:
-        if result.time is None or not has_pyav():  # an animation is read without it
-            name = self._free_name(result, ".jpg")
-            self._manifest.write_image(self.folder / name, result.draw(), "JPEG", quality=JPEG_QUALITY)
-            return name
-        if self._video is None or self._video[0] is not result.video:
-            self._clip.close()
-            name = self._free_name(result, ".mp4")
-            partial = self._clip.enter_context(self._manifest.replacing(self.folder / name))
-            writer = VideoWriter(partial, result.video, (result.width, result.height))
-            self._clip.callback(writer.close)
-            self._video = result.video, writer, name
-        _, writer, name = self._video
-        writer.write(result.draw(), result.time)
-        return name
-
-    def _free_name(self, result: Result, suffix: str) -> str:
-        stem = Path(result.file or "image").stem
-        while True:
-            self._stems[stem + suffix] += 1
-            number = self._stems[stem + suffix]
-            name = f"{DRAWN_FOLDER}/{stem}{f'-{number}' * (number > 1)}{suffix}"
-            if name.casefold() not in self._drawn_names and self._manifest.is_free(self.folder / name):
-                self._drawn_names.add(name.casefold())
-                return name
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

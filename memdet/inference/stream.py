@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
+from datetime import datetime
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
@@ -55,8 +56,18 @@ class Stream(Video):
         super().__init__(name)
         if not has_pyav():
             raise DataError(f"{name}: {NO_PYAV}")
+        self._started_at = datetime.now()
         self._is_live = True  # known once it is open
         self._recent: deque[Frame] = deque(maxlen=KEPT_FRAMES)
+
+    @property
+    def stem(self) -> str:
+        """A name for the files that are made of it: `camera_0-20260102-153000`.
+
+        It holds the time, because a recording cannot be made again, and so the next must not replace it.
+        """
+        name = re.sub(r"\W+", "_", str(self.path))
+        return f"{name}-{self._started_at:%Y%m%d-%H%M%S}"
 
     def __iter__(self) -> Iterator[Frame]:
         for frame in self._frames():
