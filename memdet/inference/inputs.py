@@ -22,6 +22,7 @@ from memdet.data.images.reading import Pixels, as_rgb, read_pixels
 from memdet.errors import DataError, InputError
 from memdet.inference.animation import ANIMATION_SUFFIXES, Animation, is_animation
 from memdet.inference.clip import Clip
+from memdet.inference.stream import Stream
 from memdet.inference.video import NO_PYAV, VIDEO_SUFFIXES, Video, has_pyav, is_video
 
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[np.generic] | Tensor
@@ -59,6 +60,9 @@ def input_of(image: Any, rule: PixelRule) -> Input:
 
 def inputs_of(images: Any, rule: PixelRule) -> Iterator[Input]:
     """Yield every image and frame of a path, a batch, one image, or any nesting of lists and generators of those."""
+    if isinstance(images, Stream):
+        yield from _frames(images, rule)
+        return
     if isinstance(images, str | os.PathLike):
         for file in files_in(Path(images)):
             if is_clip(file):
