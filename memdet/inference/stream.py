@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
@@ -57,7 +58,9 @@ class Stream(Video):
         if not has_pyav():
             raise DataError(f"{name}: {NO_PYAV}")
         self._started_at = datetime.now()
-        self._is_live = True  # known once it is open
+        # These two are known once it is open.
+        self._is_live = True
+        self._has_clock = True
         self._recent: deque[Frame] = deque(maxlen=KEPT_FRAMES)
 
     @property
@@ -84,12 +87,21 @@ class Stream(Video):
         )
 
     def _frames(self) -> Iterator[Frame]:
-        every_frame = super().__iter__()
+        every_frame = self._with_times(super().__iter__())
         yield from islice(every_frame, 1)  # this opens the source
         if self._is_live:
             yield from _newest_of(every_frame)
         else:
             yield from every_frame
+
+    def _with_times(self, frames: Iterator[Frame]) -> Iterator[Frame]:
+        """Give the frames of a source that has no clock the times at which they arrive."""
+        first_arrival = None
+        for frame in frames:
+            if not self._has_clock:
+                first_arrival = first_arrival or time.monotonic()
+                frame = frame._replace(time=round(time.monotonic() - first_arrival, 3))
+            yield frame
 
     def _open(self) -> Any:
         import av
@@ -105,7 +117,8 @@ class Stream(Video):
         except (av.FFmpegError, OSError) as error:  # its own text, and so the chain of errors, holds the whole address
             raise DataError(f"{self.path} cannot be opened: {error.strerror}.") from None
         # A recording that a server hands out has an end, and waits for us. Every frame of it is predicted.
-        self._is_live = container.duration is None and container.size <= 0
+        self._is_live = container.duration is None and (container.size or 0) <= 0
+        self._has_clock = container.format.name != "mpjpeg"  # a web camera's JPEGs, which FFmpeg takes for 25 a second
         return container
 
 
