@@ -5,7 +5,7 @@ import pytest
 REAL = "FLOAT FLOAT16"
 OPERATORS = {
     "BOOL": "And Not Or Xor",
-    REAL: """ArgMax BatchNormalization Ceil Clip Conv ConvTranspose Cos CumSum Einsum Erf Exp Floor Gemm GridSample
+    REAL: """ArgMax Atan BatchNormalization Ceil Clip Conv ConvTranspose Cos CumSum Einsum Erf Exp Floor Gemm GridSample
         InstanceNormalization IsInf IsNaN LayerNormalization Log LogSoftmax MatMul MaxPool NonMaxSuppression Pow
         Reciprocal Resize RoiAlign Round Sigmoid Sin Softmax Sqrt Tanh""",
     f"{REAL} INT32 INT64": """Abs Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Pad Range

@@ -54,10 +54,10 @@ def test_soft_labels_and_the_giou_loss_on_a_worked_example():
     rois = SampledRoIs(boxes[None], *map(torch.tensor, ([[0, 0]], [[True, False]], [[True, True]])))
     spec, logits = ViTDetSpec(num_classes=2, soft_labels=True, giou_weight=4.0), torch.randn(2, 3)
 
-    loss_cls, loss_box = box_losses(spec, 0, logits[None], torch.zeros(1, 2, 2, 4), rois, Targets.of([sample], LIKE))
+    losses = box_losses(spec, 0, logits[None], torch.zeros(1, 2, 2, 4), rois, Targets.of([sample], LIKE))
 
-    torch.testing.assert_close(loss_cls, F.cross_entropy(logits, torch.tensor([[0, 0.8, 0.2], [0, 0, 1]])))
-    assert loss_box.item() == pytest.approx(4 * 0.2 / 2)
+    torch.testing.assert_close(losses["loss_cls"], F.cross_entropy(logits, torch.tensor([[0, 0.8, 0.2], [0, 0, 1]])))
+    assert losses["loss_box_reg"].item() == pytest.approx(4 * 0.2 / 2)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ passes through these modules in turn:
     rpn.py        the region proposal network, which proposes boxes that may hold an object
     pooler.py     a small feature map of fixed size for each proposed box, or region of interest (RoI)
     roi_heads.py  a class, a refined box and a mask for each RoI, from the networks in heads.py
+    oriented.py   for oriented boxes, how each object lies in its upright box
 
 Shapes are written with these letters:
 

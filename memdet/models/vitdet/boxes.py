@@ -38,7 +38,7 @@ class BoxCoder:
         """Apply the deltas to the references, and return the boxes, (..., 4)."""
         reference_centre, reference_size = centre_and_size(references)
         centre = reference_centre + deltas[..., :2] / self.shift_weight * reference_size
-        log_scale = (deltas[..., 2:] / self.scale_weight).clamp(max=MAX_LOG_SCALE)
+        log_scale = (deltas[..., 2:4] / self.scale_weight).clamp(max=MAX_LOG_SCALE)
         size = log_scale.exp() * reference_size
         return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
 

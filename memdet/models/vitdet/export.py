@@ -65,6 +65,10 @@ class ViTDetExporter(Exporter):
         for name in ("backbone", "register_tokens", "swiglu"):
             if getattr(self.model.spec, name):
                 raise InputError(f"This run has model.{name}, which detectron2's ViTDet lacks. Use --format onnx.")
+        if self.model.spec.oriented:
+            raise InputError(
+                "This model predicts oriented boxes, for which detectron2 has no matching head. Use --format onnx."
+            )
         before, after = TEMPLATE.read_text(encoding="utf-8").split(TEMPLATE_PLACEHOLDER)
         values = _template_values(self.model.spec, classes)
         # The values are escaped to ASCII, since detectron2 reads the file in the system's encoding.

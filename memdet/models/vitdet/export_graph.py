@@ -7,6 +7,7 @@ from the size of the image alone.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from onnxscript import opset18
 from torch import Tensor, nn
 from torchvision.ops import nms, roi_align
@@ -16,12 +17,12 @@ from memdet.models.exporting import normalised
 from memdet.models.inputs import PATCH
 from memdet.models.overlap import area
 from memdet.models.vitdet import boxes as box_ops
+from memdet.models.vitdet import oriented
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL
 from memdet.models.vitdet.model import ViTDet
 from memdet.models.vitdet.pooler import POOLED_LEVELS, assign_levels
 from memdet.models.vitdet.pyramid import STRIDES
 from memdet.models.vitdet.roi_losses import STAGE_CODERS
-from memdet.models.vitdet.rpn import NMS_IOU
 
 op: Any = opset18  # its annotations describe ONNX values, but the exporter passes its own stand-ins for them
 ABSENT = -1e30  # the score of a row that holds no box
@@ -35,11 +36,13 @@ class GraphViTDet(nn.Module):
         super().__init__()
         self.model = model
         self.spec = model.spec
+        self.last_coder = STAGE_CODERS[len(model.roi_heads.stages) - 1]
 
     def forward(self, image: Tensor, size: Tensor) -> tuple[Tensor, ...]:
         """Take padded images, (B, 3, H, W) uint8, and each one's height and width before padding, (B, 2).
 
-        Return boxes, (B, M, 4), scores, (B, M), classes, (B, M), and with a mask head masks, (B, M, 28, 28).
+        Return boxes, (B, M, 4), scores, (B, M), and classes, (B, M). Masks, (B, M, 28, 28), and then corners,
+        (B, M, 4, 2), follow if the model predicts them.
         """
         heights, widths = size[:, :, None, None, None].unbind(1)  # each (B, 1, 1, 1)
         in_image = (torch.arange(image.shape[2])[:, None] < heights) & (torch.arange(image.shape[3]) < widths)
@@ -48,20 +51,21 @@ class GraphViTDet(nn.Module):
 
         limits = size.flip(1).repeat(1, 2).float()[:, None]  # (B, 1, 4)
         proposals, present = self._propose(features, limits)
-        boxes, scores = self._run_stages(features, vit_features, proposals, limits)
-        scores = torch.where(present[:, None], scores.mT, ABSENT)  # (B, K, P)
+        rois, scores, deltas = self._run_stages(features, vit_features, proposals, limits)
+        scores = torch.where(present[..., None], scores, ABSENT)  # (B, P, K)
+        if self.spec.oriented:
+            boxes, scores, classes, corners = self._select_oriented(rois, scores, deltas, limits)
+        else:
+            boxes, scores, classes = self._select_upright(rois, scores, deltas, limits)
 
-        scores, indices = _top_after_nms(boxes, scores, self.spec.nms_threshold, self.spec.max_detections)
-        present = scores > ABSENT  # (B, M)
-        classes = indices // boxes.shape[2] * present
-        boxes = box_ops.gather(boxes.flatten(1, 2), indices) * present[..., None]
-        scores = scores.clamp(min=0)
-
+        outputs = [boxes, scores, classes]
         mask_head = self.model.roi_heads.mask_head
-        if mask_head is None:
-            return boxes, scores, classes
-        mask_logits = mask_head(self._pool(features, boxes, MASK_POOL), classes.flatten())
-        return boxes, scores, classes, mask_logits.sigmoid().unflatten(0, classes.shape)
+        if mask_head is not None:
+            mask_logits = mask_head(self._pool(features, boxes, MASK_POOL), classes.flatten())
+            outputs.append(mask_logits.sigmoid().unflatten(0, classes.shape))
+        if self.spec.oriented:
+            outputs.append(corners)
+        return tuple(outputs)
 
     def _propose(self, features: list[Tensor], limits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the proposals, (B, P, 4), and which rows hold one, (B, P)."""
@@ -74,13 +78,13 @@ class GraphViTDet(nn.Module):
         present = on_level & box_ops.nonempty(boxes)[:, None]  # (B, L, M)
         boxes = boxes[:, None].repeat(1, len(features), 1, 1)
         logits = torch.where(present, candidates.logits[:, None], ABSENT)
-        logits, indices = _top_after_nms(boxes, logits, NMS_IOU, self.spec.post_nms_topk[1])
+        logits, indices = _top_after_nms(boxes, logits, rpn.nms_iou, self.spec.post_nms_topk[1])
         return box_ops.gather(boxes.flatten(1, 2), indices), logits > ABSENT
 
     def _run_stages(
         self, features: list[Tensor], vit_features: Tensor, rois: Tensor, limits: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return each class's refined boxes, (B, K, P, 4), and the scores, (B, P, K)."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the last stage's RoIs, (B, P, 4), the stages' mean scores, (B, P, K), and the last stage's deltas."""
         heads = self.model.roi_heads
         stage_scores = []
         for stage in range(len(heads.stages)):
@@ -93,10 +97,32 @@ class GraphViTDet(nn.Module):
             logits = logits.unflatten(0, rois.shape[:2])  # (B, P, K + 1)
             deltas = deltas.unflatten(0, rois.shape[:2])  # (B, P, K or 1, 4)
             stage_scores.append(logits.softmax(dim=2)[..., :-1])
-            boxes = box_ops.clip(STAGE_CODERS[stage].decode(deltas, rois[:, :, None]), limits[:, None])
-            rois = boxes[:, :, 0]
-        boxes = boxes.transpose(1, 2).expand(-1, self.spec.num_classes, -1, -1)
-        return boxes, torch.stack(stage_scores).mean(dim=0)
+            if stage + 1 < len(heads.stages):
+                rois = box_ops.clip(STAGE_CODERS[stage].decode(deltas[:, :, 0], rois), limits)
+        return rois, torch.stack(stage_scores).mean(dim=0), deltas
+
+    def _select_upright(self, rois: Tensor, scores: Tensor, deltas: Tensor, limits: Tensor) -> tuple[Tensor, ...]:
+        """Return the boxes, scores and classes of the best detections. Rows that hold none are all zeros."""
+        boxes = box_ops.clip(self.last_coder.decode(deltas, rois[:, :, None]), limits[:, None])
+        boxes = boxes.transpose(1, 2).expand(-1, self.spec.num_classes, -1, -1)  # (B, K, P, 4)
+        scores, indices = _top_after_nms(boxes, scores.mT, self.spec.nms_threshold, self.spec.max_detections)
+        present = scores > ABSENT  # (B, M)
+        classes = indices // boxes.shape[2] * present
+        boxes = box_ops.gather(boxes.flatten(1, 2), indices) * present[..., None]
+        return boxes, scores.clamp(min=0), classes
+
+    def _select_oriented(self, rois: Tensor, scores: Tensor, deltas: Tensor, limits: Tensor) -> tuple[Tensor, ...]:
+        """Return the same, and the corners. ONNX has no NMS for oriented boxes, so the model's own is traced."""
+        # That NMS unrolls into a fixed number of blocks, so even a small image, with few proposals, is given the full
+        # number of candidates.
+        missing = self.spec.post_nms_topk[1] - rois.shape[1]
+        rois = F.pad(rois, (0, 0, 0, missing))
+        scores = F.pad(scores, (0, 0, 0, missing))
+        deltas = F.pad(deltas, (0, 0, 0, 0, 0, missing))
+        num_candidates = min(oriented.nms_candidates(self.spec), self.spec.post_nms_topk[1] * self.spec.num_classes)
+        return oriented.select_detections(
+            self.spec, self.last_coder, rois, scores, deltas, limits, num_candidates, score_threshold=0
+        )
 
     def _pool(self, features: list[Tensor], boxes: Tensor, side: int) -> Tensor:
         """Return (B × R, C, side, side) for (B, R, 4) boxes."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from memdet.models.inputs import wide
 from memdet.models.vitdet.layers import NormedConv, init_normal
+from memdet.models.vitdet.oriented import ORIENTATION_SIZE
 from memdet.models.vitdet.spec import ViTDetSpec
 
 BOX_POOL = 7  # the side of an RoI's feature map, for the box head
@@ -45,16 +46,25 @@ class BoxPredictor(nn.Module):
         if spec.class_pool:
             self.cls_token_score = nn.Linear(spec.width * spec.class_pool**2, spec.num_classes, bias=False)
             nn.init.zeros_(self.cls_token_score.weight)
+        self.orientation_pred = None
+        if spec.oriented:  # all classes share this layer, and it starts by predicting upright boxes
+            self.orientation_pred = nn.Linear(in_features, ORIENTATION_SIZE)
+            nn.init.zeros_(self.orientation_pred.weight)
+            nn.init.zeros_(self.orientation_pred.bias)
 
     def forward(self, features: Tensor, vit_features: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return logits, (R, K + 1) with the background last, and deltas, (R, K, 4), or (R, 1, 4) in a cascade.
 
         `features` comes from the box head. With `class_pool`, `vit_features` is pooled from the ViT's own map.
+        An oriented model appends the box's orientation to its deltas, which makes seven numbers.
         """
         logits = wide(self.cls_score(features))
         if vit_features is not None:
             logits = self._reweigh_classes(logits, vit_features)
         deltas = wide(self.bbox_pred(features)).unflatten(1, (-1, 4))
+        if self.orientation_pred is not None:
+            orientations = wide(self.orientation_pred(features))[:, None]  # (R, 1, 3)
+            deltas = torch.cat([deltas, orientations.expand(-1, deltas.shape[1], -1)], dim=2)
         return logits, deltas
 
     def _reweigh_classes(self, logits: Tensor, vit_features: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from memdet.execution import DeviceProfile, Execution
-from memdet.models.exporting import Exporter, exporter_for
 from memdet.models.inputs import box_limits, in_batches, normalised_batch, upload_as
 from memdet.models.pretrained.sources import Pretrained
 from memdet.models.protocol import DataProfile, DetectionModel, autocast_layers
@@ -60,7 +59,7 @@ class ViTDet(DetectionModel):
     def losses(
         self, samples: Sequence[Sample], normalisers: Sequence[float], execution: Execution
     ) -> dict[str, Tensor]:
-        targets = Targets.of(samples, self._any_weight, self.spec.balanced_sampling)
+        targets = Targets.of(samples, self._any_weight, self.spec.balanced_sampling, self.spec.oriented)
         images = [sample.image for sample in samples]
         pixels = normalised_batch(images, self.batch_key(samples[0]), self._any_weight, self.spec.statistics)
         features, vit_features = self.backbone(pixels, execution, [sample.seed for sample in samples])
@@ -135,9 +134,6 @@ class ViTDet(DetectionModel):
 
     def load_pretrained(self, source: str | Pretrained, classes: Sequence[str], may_reset: bool = True) -> list[str]:
         return load_vitdet(self, self.spec, source, classes, may_reset)
-
-    def exporter(self) -> Exporter:
-        return exporter_for(self)
 
     # The sizes of its inputs.
 

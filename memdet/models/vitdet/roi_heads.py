@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from memdet.execution import Execution
 from memdet.models.inputs import upload
 from memdet.models.vitdet import boxes as box_ops
+from memdet.models.vitdet import oriented
 from memdet.models.vitdet.heads import BOX_POOL, MASK_POOL, BoxPredictor, MaskHead, build_box_head
 from memdet.models.vitdet.mask_loss import mask_loss
 from memdet.models.vitdet.nms import grouped_nms
@@ -27,15 +28,14 @@ MASKS_AT_ONCE = 128  # in detection, for each image of a batch
 
 @dataclass(frozen=True)
 class BatchDetections:
-    """The M scored boxes of a whole batch, sorted by image."""
+    """The M detections of a whole batch, image by image, and best first within each."""
 
     boxes: Tensor  # (M, 4)
     scores: Tensor  # (M,)
     classes: Tensor  # (M,)
     image_indices: Tensor  # (M,)
-
-    def __getitem__(self, rows: Tensor) -> "BatchDetections":
-        return BatchDetections(self.boxes[rows], self.scores[rows], self.classes[rows], self.image_indices[rows])
+    counts: list[int]  # how many each image has
+    corners: Tensor | None = None  # (M, 4, 2)
 
 
 class ROIHeads(nn.Module):
@@ -63,10 +63,9 @@ class ROIHeads(nn.Module):
         losses = {}
         for stage in range(len(self.stages)):
             logits, deltas = self._pool_and_run_stage(stage, pooler, rois.boxes, execution)
-            loss_cls, loss_box_reg = box_losses(self.spec, stage, logits, deltas, rois, targets)
             suffix = f"_stage{stage}" if self.spec.cascade else ""
-            losses[f"loss_cls{suffix}"] = loss_cls
-            losses[f"loss_box_reg{suffix}"] = loss_box_reg
+            for name, loss in box_losses(self.spec, stage, logits, deltas, rois, targets).items():
+                losses[name + suffix] = loss
             if stage + 1 < len(self.stages):
                 rois = next_stage_rois(stage, deltas, rois, targets)
 
@@ -78,17 +77,26 @@ class ROIHeads(nn.Module):
         """Turn (B, P, 4) proposals into each image's detections, best first."""
         rois, scores, deltas = self._run_stages(pooler, proposals, limits, execution)
         finite = (scores.sum(dim=(1, 2)) + deltas.sum(dim=(1, 2, 3), dtype=scores.dtype)).isfinite()  # (B,)
-        found, counts = self._select_detections(rois, scores, deltas, limits, execution)
+        if self.spec.oriented:
+            found = self._select_oriented(rois, scores, deltas, limits, execution)
+        else:
+            found = self._select_upright(rois, scores, deltas, limits, execution)
 
+        counts = found.counts
         boxes = found.boxes.split(counts)
         top_scores = found.scores.split(counts)
         classes = found.classes.split(counts)
+        corners: list[Tensor | None] = [None] * len(counts)
+        if found.corners is not None:
+            corners = list(found.corners.split(counts))
         masks: list[BoxMasks | None] = [None] * len(counts)
         if self.mask_head is not None:
-            probabilities = self._predict_masks(self.mask_head, pooler, found, len(counts))
+            probabilities = self._predict_masks(self.mask_head, pooler, found)
             masks = [BoxMasks(part) for part in probabilities.split(counts)]
         return [
-            Instances(boxes[image], classes[image], top_scores[image], masks[image], finite=finite[image])
+            Instances(
+                boxes[image], classes[image], top_scores[image], masks[image], corners[image], finite=finite[image]
+            )
             for image in range(len(counts))
         ]
 
@@ -132,10 +140,10 @@ class ROIHeads(nn.Module):
         scores = torch.stack(stage_scores).mean(dim=0) * present[..., None]
         return rois, scores, deltas
 
-    def _select_detections(
+    def _select_upright(
         self, rois: Tensor, scores: Tensor, deltas: Tensor, limits: Tensor, execution: Execution
-    ) -> tuple[BatchDetections, list[int]]:
-        """Apply the score threshold, NMS within each class, and `max_detections`. Also return each image's count."""
+    ) -> BatchDetections:
+        """Apply the score threshold, NMS within each class, and `max_detections`."""
         spec = self.spec
         passing = (scores > spec.score_threshold).cpu().numpy().transpose(0, 2, 1)  # (B, K, P)
         if execution.worst_case:
@@ -165,11 +173,33 @@ class ROIHeads(nn.Module):
         starts = image_sizes.cumsum() - image_sizes
         positions = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
         best = order[upload(positions, order.device)]
-        return BatchDetections(boxes, scores, classes, image_indices)[best], counts
+        return BatchDetections(boxes[best], scores[best], classes[best], image_indices[best], counts)
 
-    def _predict_masks(self, head: MaskHead, pooler: Pooler, found: BatchDetections, num_images: int) -> Tensor:
+    def _select_oriented(
+        self, rois: Tensor, scores: Tensor, deltas: Tensor, limits: Tensor, execution: Execution
+    ) -> BatchDetections:
+        """Do the same for oriented boxes, whose NMS works in fixed shapes. Its empty rows are dropped at the end."""
+        spec = self.spec
+        num_candidates = min(oriented.nms_candidates(spec), scores.shape[1] * scores.shape[2])
+        if drops_padding(execution):
+            most_passing = int((scores > spec.score_threshold).sum(dim=(1, 2)).max())
+            num_candidates = min(num_candidates, most_passing)
+        last_coder = STAGE_CODERS[len(self.stages) - 1]
+        boxes, scores, classes, corners = oriented.select_detections(
+            spec, last_coder, rois, scores, deltas, limits, num_candidates, spec.score_threshold
+        )
+
+        is_detection = (scores > 0).cpu().numpy()  # (B, D)
+        if execution.worst_case:
+            is_detection = np.ones_like(is_detection)
+        image_indices, ranks = upload(np.stack(is_detection.nonzero()), rois.device)
+        rows = (image_indices, ranks)
+        counts = is_detection.sum(axis=1).tolist()
+        return BatchDetections(boxes[rows], scores[rows], classes[rows], image_indices, counts, corners[rows])
+
+    def _predict_masks(self, head: MaskHead, pooler: Pooler, found: BatchDetections) -> Tensor:
         """Return the probabilities, (M, 28, 28), of a mask that spans each box."""
-        chunk_size = MASKS_AT_ONCE * num_images
+        chunk_size = MASKS_AT_ONCE * len(found.counts)
         chunks = zip(
             found.boxes.split(chunk_size),
             found.image_indices.split(chunk_size),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from memdet.models.overlap import paired_iou
 from memdet.models.vitdet import boxes as box_ops
+from memdet.models.vitdet import oriented
 from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.models.vitdet.targets import RandomStream, Targets
 
@@ -66,22 +67,35 @@ def next_stage_rois(stage: int, deltas: Tensor, rois: SampledRoIs, targets: Targ
 
 def box_losses(
     spec: ViTDetSpec, stage: int, logits: Tensor, deltas: Tensor, rois: SampledRoIs, targets: Targets
-) -> Tensor:
-    """Return the classification loss and the box loss, (2,). Each is an image's mean, summed over the images.
+) -> dict[str, Tensor]:
+    """Return one stage's losses. Each is an image's mean over its RoIs, summed over the images.
 
-    The logits are (B, R, K + 1). The deltas are (B, R, K, 4), or (B, R, 1, 4) in a cascade.
+    The logits are (B, R, K + 1). The deltas are (B, R, K, 4), or (B, R, 1, 4) in a cascade. In an oriented model they
+    have three more columns, for the orientation.
     """
     coder = STAGE_CODERS[stage]
     gt_classes = targets.classes.gather(1, rois.gt_indices)  # (B, R)
-    gt_boxes = box_ops.gather(targets.boxes, rois.gt_indices)  # (B, R, 4)
-    deltas = _deltas_of_classes(deltas, gt_classes, spec.num_classes)  # (B, R, 4)
-    if spec.soft_labels or spec.giou_weight:
-        iou, giou = paired_iou(coder.decode(deltas, rois.boxes), gt_boxes)  # (B, R)
+    deltas = _deltas_of_classes(deltas, gt_classes, spec.num_classes)  # (B, R, 4 or 7)
+    if targets.oriented is None:
+        gt_boxes = box_ops.gather(targets.boxes, rois.gt_indices)  # (B, R, 4)
+    else:
+        gt_oriented = oriented.OrientedLabels.from_table(box_ops.gather(targets.oriented, rois.gt_indices))
+        gt_boxes = gt_oriented.hulls
+        deltas, orientations = deltas.split([4, oriented.ORIENTATION_SIZE], dim=2)
+
+    # RoIs are matched to objects by their hulls. In an oriented model only a soft label can then tell a box that fits
+    # its object from one that just fits the hull.
+    soft_labels = spec.soft_labels or spec.oriented
+    if soft_labels or spec.giou_weight:
+        boxes = coder.decode(deltas, rois.boxes)
+        iou, giou = paired_iou(boxes, gt_boxes)  # (B, R)
+    if spec.oriented:
+        iou = oriented.estimate_iou(boxes, orientations, iou, gt_oriented)
 
     labels = torch.where(rois.foreground, gt_classes, spec.num_classes)  # (B, R); background is the last class
     neg_log_probs = -logits.log_softmax(dim=2)  # (B, R, K + 1)
     loss_cls = neg_log_probs.gather(2, labels[..., None])[..., 0]  # cross-entropy, (B, R)
-    if spec.soft_labels:
+    if soft_labels:
         # The label gives the class a probability equal to the refined box's IoU, and the background the rest.
         loss_cls = torch.lerp(neg_log_probs[..., -1], loss_cls, iou.detach())
 
@@ -92,12 +106,15 @@ def box_losses(
         gt_deltas = torch.where(rois.foreground[..., None], coder.encode(gt_boxes, rois.boxes), 0)
         loss_box = (deltas - gt_deltas).abs().sum(dim=2)
 
-    sums = torch.stack([loss_cls * rois.valid, loss_box * rois.foreground]).sum(dim=2)  # (2, B)
+    losses = {"loss_cls": loss_cls * rois.valid, "loss_box_reg": loss_box * rois.foreground}
+    if spec.oriented:
+        losses["loss_orientation"] = oriented.orientation_loss(orientations, gt_oriented) * rois.foreground
+    sums = torch.stack(list(losses.values())).sum(dim=2)  # (losses, B)
     num_valid = rois.valid.sum(dim=1).clamp(min=1)  # (B,)
-    return (sums / num_valid).sum(dim=1)
+    return dict(zip(losses, (sums / num_valid).sum(dim=1), strict=True))
 
 
 def _deltas_of_classes(deltas: Tensor, classes: Tensor, num_classes: int) -> Tensor:
-    """Pick the deltas of each RoI's own class, (B, R), and return (B, R, 4)."""
+    """Pick the deltas of each RoI's own class, (B, R), and return (B, R, 4 or 7)."""
     indices = classes[..., None, None].expand(-1, -1, 1, deltas.shape[3])
     return deltas.expand(-1, -1, num_classes, -1).gather(2, indices)[:, :, 0]

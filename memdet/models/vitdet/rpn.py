@@ -26,6 +26,9 @@ from memdet.models.vitdet.targets import RandomStream, Targets
 ASPECT_RATIOS = (0.5, 1.0, 2.0)  # height over width
 NMS_IOU = 0.7
 BOX_CODER = box_ops.BoxCoder()
+# Long diagonal objects that lie side by side have hulls that overlap much: by 0.7 if their sides are 10 to 1, and by
+# 0.8 if they are 17 to 1. At NMS_IOU, every other one of them would lose its proposal.
+ORIENTED_NMS_IOU = 0.8
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class RPN(nn.Module):
     def __init__(self, spec: ViTDetSpec) -> None:
         super().__init__()
         self.spec = spec
+        self.nms_iou = ORIENTED_NMS_IOU if spec.oriented else NMS_IOU
         self.rpn_head = RPNHead(spec.channels, spec.rpn_convs)
 
     def anchors(self, features: Sequence[Tensor]) -> list[Tensor]:
@@ -140,7 +144,9 @@ class RPN(nn.Module):
         boxes = box_ops.clip(candidates.boxes, limits)
         offsets = candidates.levels * (limits.amax(dim=2) + 1)  # (B, M)
         group_sizes = [candidates.level_sizes] * len(boxes)
-        keep, _ = grouped_nms(boxes.flatten(0, 1), logits.flatten(), offsets.flatten(), group_sizes, NMS_IOU, profile)
+        keep, _ = grouped_nms(
+            boxes.flatten(0, 1), logits.flatten(), offsets.flatten(), group_sizes, self.nms_iou, profile
+        )
         # An empty box overlaps nothing, so it suppressed nothing, and can be dropped after NMS.
         keep = keep.view_as(logits) & box_ops.nonempty(boxes)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from memdet.models.inputs import box_limits, padded, upload, upload_as
 from memdet.models.overlap import ignored_regions, mostly_inside
+from memdet.models.vitdet.oriented import label_table
 from memdet.structures import Sample
 
 RARITY_POWER = 0.7  # in balanced sampling, 0 would give each object of an image the same weight, and 1 each class
@@ -35,9 +36,10 @@ class Targets:
     classes: Tensor  # (B, N)
     weights: Tensor | None  # (B, N) each object's weight in balanced sampling, or None without it
     ignored: Tensor | None  # (B, M, 4) regions in which nothing is trained as background
+    oriented: Tensor | None  # (B, N, 11) the table of `OrientedLabels`, for an oriented model
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], like: Tensor, balanced: bool = False) -> "Targets":
+    def of(cls, samples: Sequence[Sample], like: Tensor, balanced: bool = False, oriented: bool = False) -> "Targets":
         """Upload the samples' labels to the device of `like`."""
         limits = upload_as(box_limits([sample.image for sample in samples]), like)
         boxes = upload_as(padded([sample.instances.boxes.numpy() for sample in samples]), like)
@@ -49,7 +51,10 @@ class Targets:
         regions = ignored_regions(samples)
         if regions is not None:
             ignored = upload_as(regions, like)
-        return cls(samples, limits, boxes, classes, weights, ignored)
+        oriented_labels = None
+        if oriented:
+            oriented_labels = upload_as(padded([label_table(sample.instances) for sample in samples]), like)
+        return cls(samples, limits, boxes, classes, weights, ignored, oriented_labels)
 
     def random(self, stream: RandomStream, count: int) -> Tensor:
         """Return (B, count) uniform numbers in [0, 1). A larger count only adds columns."""

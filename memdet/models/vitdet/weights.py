@@ -21,6 +21,7 @@ VIT = "backbone.net."
 STEM = "backbone.stem."
 MASK_HEAD = "roi_heads.mask_head."
 TOKEN_SCORE = "cls_token_score."
+ORIENTATION = "orientation_pred."
 REL_POS = ".rel_pos_"
 NOT_WEIGHTS = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")  # detectron2's buffers
 
@@ -130,6 +131,7 @@ def _from_detector(
         match = match_classes(pretrained, pretrained_classes, classes, may_reset)
         _adapt_mask_head(checkpoint, model_state, spec)
         _adapt_class_layers(checkpoint, model_state, match, spec)
+        _adapt_orientation_layers(checkpoint, model_state, spec)
 
     if note := unused_note(buffers):
         checkpoint.notes.append(note)
@@ -157,6 +159,19 @@ def _adapt_mask_head(checkpoint: Checkpoint, model_state: dict[str, Tensor], spe
     elif spec.masks and not pretrained_names:
         checkpoint.skipped |= {name for name in model_state if name.startswith(MASK_HEAD)}
         checkpoint.notes.append("The weights have no mask head, so it starts from random values.")
+
+
+def _adapt_orientation_layers(checkpoint: Checkpoint, model_state: dict[str, Tensor], spec: ViTDetSpec) -> None:
+    """Add or drop the layers that turn the boxes. All the other layers mean the same in both kinds of model."""
+    pretrained_names = {name for name in checkpoint.tensors if ORIENTATION in name}
+    if pretrained_names and not spec.oriented:
+        checkpoint.skipped |= pretrained_names
+        checkpoint.notes.append("The weights predict oriented boxes, and this model the upright boxes around them.")
+    elif spec.oriented and not pretrained_names:
+        for name, tensor in model_state.items():
+            if ORIENTATION in name:
+                checkpoint.tensors[name] = torch.zeros_like(tensor)
+        checkpoint.notes.append("The weights predict upright boxes, so this model has yet to learn to turn them.")
 
 
 def _adapt_class_layers(
