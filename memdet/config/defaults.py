@@ -22,7 +22,7 @@ MARKED_GROUPS = ("model", "optimizer", "train", "dataloader.train.augmentation")
 
 QUERY_COUNTS = ("queries", "detection_tokens")  # these are sizes of weights, so only a new training run changes them
 # The model's arguments that follow the data.
-FOLLOW_THE_DATA = ("num_classes", "masks", "max_detections", "pre_nms_topk", "post_nms_topk", *QUERY_COUNTS)
+FOLLOW_THE_DATA = ("num_classes", "masks", "oriented", "max_detections", "pre_nms_topk", "post_nms_topk", *QUERY_COUNTS)
 # The keys for which the word `auto` stands for their preset's marked default.
 DERIVED_KEYS = (*(f"model.{name}" for name in FOLLOW_THE_DATA), "optimizer.lr", "train.freeze_blocks")
 

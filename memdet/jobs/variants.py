@@ -12,7 +12,7 @@ from memdet.jobs.resolve import resolve
 from memdet.log import Collected, notes_to
 from memdet.models.protocol import DataProfile
 
-SET_BY_THE_DATA = ("num_classes", "masks", "max_detections")
+SET_BY_THE_DATA = ("num_classes", "masks", "oriented", "max_detections")
 
 
 def with_keys(job: PresetJob, keys: Mapping[str, Any]) -> PresetJob:

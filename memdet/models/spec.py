@@ -17,6 +17,7 @@ ChannelDeviations = Annotated[
     Field(description="three positive numbers, for red, green and blue"),
 ]
 ShareOfImage = Annotated[float, Field(gt=0, le=1, description="a share of train.image_size, above 0 and at most 1")]
+UPRIGHT_ADVICE = "Take a ViTDet preset, or set model.oriented=False to train on the upright hull of each object."
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class Spec:
 
     # The fields that a config may set to "auto", for the model's `adapt_to` to replace with what the data needs.
     takes_auto: ClassVar[tuple[str, ...]] = ()
+    can_be_oriented: ClassVar[bool] = False
 
     num_classes: PositiveInt = 80
     max_detections: PositiveInt = 100
+    oriented: bool = False  # predict boxes that can be turned
     width: PositiveInt = 768
     depth: PositiveInt = 12
     heads: PositiveInt = 12
@@ -45,6 +48,8 @@ class Spec:
         check_fields(self, "model.")
         if self.width % self.heads:
             raise ConfigError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
+        if self.oriented and not self.can_be_oriented:
+            raise ConfigError(f"model.oriented is True, but this model predicts only upright boxes. {UPRIGHT_ADVICE}")
 
     @property
     def statistics(self) -> Statistics:

@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import asdict
 
+from memdet.config.defaults import built_in_spec
 from memdet.config.draft import Change, Draft
 from memdet.config.lazy import instantiate, target_of, to_plain
 from memdet.data.loading.tiles import Tiling, choose_tile_size, densest_tile, longest_object, tile_counts
@@ -13,6 +14,7 @@ from memdet.data.options import PREFIX
 from memdet.data.prepare import PreparedData, object_sides
 from memdet.errors import ConfigError
 from memdet.models.protocol import DataProfile
+from memdet.models.spec import UPRIGHT_ADVICE
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,29 @@ def classes_and_masks(draft: Draft, data: PreparedData) -> list[Change]:
         if "model.masks" not in draft.defaults:
             raise ConfigError(f"model.masks is True, but {data.source} has boxes alone. Leave it out, or set auto.")
         changes.append(Change("model.masks", False, "The data has boxes alone."))
-    return changes
+    return changes + _oriented(draft, data)
+
+
+def _oriented(draft: Draft, data: PreparedData) -> list[Change]:
+    """Labels that are oriented boxes make an oriented run, unless the user or a stored run has decided."""
+    if not data.is_oriented:
+        return []
+    if draft.get("model.oriented") is None:
+        logger.warning(
+            "The labels are oriented boxes, but this model has no argument called `oriented`. "
+            "It is trained and scored on the upright box around each object."
+        )
+        return []
+    if "model.oriented" not in draft.defaults:
+        return []
+    spec = built_in_spec(target_of(draft.config.model))
+    if spec and not spec.can_be_oriented:
+        raise ConfigError(
+            f"The labels of {data.source} are oriented boxes, but {draft.name} predicts only upright ones. "
+            + UPRIGHT_ADVICE
+        )
+    reason = "The model predicts oriented boxes, as in the labels. model.oriented=False learns their upright hulls."
+    return [Change("model.oriented", True, reason, announce=True)]
 
 
 def length(draft: Draft, samples: int, tiling: Tiling | None) -> list[Change]:

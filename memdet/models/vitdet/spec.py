@@ -26,13 +26,13 @@ TopK = Annotated[
 class ViTDetSpec(Spec):
     """The defaults are the published ViTDet-B. A field marked "ours" is not in the paper, and is off by default."""
 
-    takes_auto = ("anchor_size", "oriented")
+    takes_auto = ("anchor_size",)
+    can_be_oriented = True
 
     image_size: Annotated[int, Field(ge=SIZE_DIVISOR)] = 1024  # an image's longer side is resized to this
     square_pad: bool = True  # pad every image to image_size², as in the training of the COCO weights
     masks: bool = True
     cascade: bool = False  # refine each box in three stages, as Cascade R-CNN does
-    oriented: bool = False  # ours: predict boxes that can be turned; see oriented.py
 
     # Ours: another network in place of the ViT below, as timm/NAME or by a registered name.
     backbone: str = ""
