@@ -24,6 +24,7 @@ COMMANDS = {
     "check": "count a dataset and list its problems",
     "eval": "score a trained run",
     "compare": "show runs side by side: their scores, their time and the settings that differ",
+    "audit": "rank the labels that a trained run suggests are wrong",
     "predict": "find objects in images and videos",
     "export": "write a run as ONNX, or for transformers or detectron2",
     "presets": "compare the models on your card and data, and recommend one",

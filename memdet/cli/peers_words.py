@@ -45,7 +45,7 @@ WORDS = {
     },
     "eval": OF_INFERENCE
     | {
-        "conf conf_thres confidence": "no threshold: AP takes in all scores. `memdet predict` has --threshold",
+        "conf conf_thres confidence": "--threshold {}, which sets precision and recall. AP takes in all scores",
         "data": "--data {}",
         "split": "--split {}",
         "classes": "dataloader.dataset.classes=A,B",

@@ -20,6 +20,7 @@ from memdet.errors import ConfigError, DataError, InputError
 from memdet.evaluation.analysis import fingerprint
 from memdet.evaluation.scoring import Record
 from memdet.inference.detector import Detector
+from memdet.runs.migrate import dataset_keys_for_other_data
 
 SPLIT_PREFERENCE = ("val", "test", "train")
 
@@ -35,6 +36,12 @@ class Labelled(Sequence[Record]):
     records: Records
     class_ids: Mapping[int, int]  # from the dataset's to the model's
     on_training_images: bool = False  # whether the model has learned from these very images
+    is_checked: bool = True  # False if the model's training images are not at hand, so that nobody can tell
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether any object that is no crowd has one of the model's classes."""
+        return bool((self.records.trainable & np.isin(self.records.class_ids, list(self.class_ids))).any())
 
     def __len__(self) -> int:
         return len(self.records)
@@ -109,6 +116,7 @@ def all_images(detector: Detector, data: Sources | None = None, **changes: Any) 
     opened = _open(detector, data, changes, narrow=lambda dataset: dataset)
     class_ids = _shared_classes(detector, opened, opened.notes)
     training_images = _training_images(detector) if opened.survey else None
+    is_checked = opened.survey is None or training_images is not None
     parts = []
     for split, records in opened.splits.items():
         if split != "train" and records is opened.splits.get("train"):
@@ -120,7 +128,7 @@ def all_images(detector: Detector, data: Sources | None = None, **changes: Any) 
         for learned in (True, False):
             chosen = records.select(np.flatnonzero(is_learned == learned))
             if chosen:
-                parts.append(Labelled(opened.source, split, chosen, class_ids, learned))
+                parts.append(Labelled(opened.source, split, chosen, class_ids, learned, is_checked))
     return parts
 
 
@@ -151,20 +159,30 @@ def _open(
         return _own_data(own_source, keys | changes)
 
     keys["val_data"] = None  # the run's own has nothing to do with other data
-    # Taking labels literally misreads some. A run keeps that only so that its own classes and splits stay as they were.
-    if keys.get("literal_labels") and not _has_only_moved(detector, data, keys | changes):
-        keys["literal_labels"] = False
-    dataset = _load_other_data(data, keys | changes)
 
-    # It may be the run's own data in a new place, of which training held out or skipped some images.
-    may_be_own = detector.fingerprint is not None and "train" in dataset.splits
-    survey = survey_images(dataset if may_be_own else narrow(dataset), strict=False, progress=True)
-    if may_be_own:
+    # It may be the run's own data in a new place, of which training held out or skipped some images. A run of an
+    # earlier release reads its own labels as it did then, and any others as they were meant.
+    readings = [keys | changes]
+    as_meant = dataset_keys_for_other_data(keys) | changes
+    if as_meant != readings[0]:
+        readings.append(as_meant)
+    survey = None
+    for reading in readings:
+        try:
+            dataset = _load_other_data(data, reading)
+        except DataError:
+            if reading is readings[-1]:
+                raise
+            continue
+        if detector.fingerprint is None or "train" not in dataset.splits:
+            continue
+        survey = survey_images(dataset, strict=False, progress=True, earlier=survey)
         splitting = split_images(survey)
         if _is_the_runs_own(detector, splitting.splits):
             learned_splits = frozenset({"train", *splitting.on_training_images})
             return _Data(dataset.source, dataset.classes, splitting.splits, split_notes(splitting), learned_splits)
 
+    survey = survey_images(narrow(dataset), strict=False, progress=True, earlier=survey)
     splits = {name: records.with_objects(records.has_area) for name, records in survey.dataset.splits.items()}
     doubts = [problem for problem in (*dataset.problems, *survey.problems) if "orientation" in problem.kind]
     return _Data(dataset.source, dataset.classes, splits, list(problem_notes(doubts)), survey=survey)
@@ -193,20 +211,6 @@ def _load_other_data(data: Sources | None, keys: dict[str, Any]) -> Dataset:
 
 def _is_the_runs_own(detector: Detector, splits: Mapping[str, Records]) -> bool:
     return {"train", "val"} <= splits.keys() and detector.fingerprint == fingerprint(splits["val"])
-
-
-def _has_only_moved(detector: Detector, data: Sources | None, keys: dict[str, Any]) -> bool:
-    """Say whether `data`, read with the run's keys, gives the run's validation images."""
-    try:
-        dataset = _load_other_data(data, keys)
-    except DataError:
-        return False
-    # Only under these two keys do the pixels have a say in which images validate.
-    if dataset.options.group_copies or dataset.options.skip_bad_images:
-        survey = survey_images(dataset, strict=False)
-    else:
-        survey = Survey(dataset, [])
-    return _is_the_runs_own(detector, split_images(survey).splits)
 
 
 def _training_images(detector: Detector) -> _TrainingImages | None:

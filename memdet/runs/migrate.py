@@ -84,6 +84,16 @@ def _keep_augmentation(augmentation: dict[str, Any]) -> None:
         augmentation["mosaic"] = float(augmentation["mosaic"])
 
 
+def dataset_keys_for_other_data(dataset: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's `dataloader.dataset` without the earlier ways of reading that hold only for its own data."""
+    keys = dict(dataset)
+    for key in FOR_ITS_OWN_DATA:
+        name = key.removeprefix(PREFIX)
+        if keys.get(name) == FORMAT_1_VALUES[key]:
+            keys[name] = getattr(DEFAULTS, name)
+    return keys
+
+
 # Resuming with the preset or the config file named again, whose defaults may have changed since.
 
 

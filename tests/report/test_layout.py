@@ -1,12 +1,6 @@
 """The page as a browser lays it out."""
 
-import json
-import os
-import re
-import shutil
-import subprocess
-
-import pytest
+from browser import needs_chromium, title_as_json
 from saved_runs import perfect_prediction, record
 
 from memdet.evaluation.analysis import summarise
@@ -14,7 +8,6 @@ from memdet.evaluation.scoring import score
 from memdet.report.page import fill_page
 from memdet.report.sections import evaluation_section
 
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 CLASS_LISTS = [
     ["cat", "dog", "bird", "fish"],
     ["Person", "Car", "Bicycle", "OtherVehicle"],
@@ -39,16 +32,8 @@ def page_of(classes, folder):
     return fill_page(name="a", split="val", evaluation=section, headlines=[], facts=[])
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+@needs_chromium
 def test_all_of_the_confusion_matrix_shows_at_1200_pixels(tmp_path):
     page = tmp_path / "pages.html"
     page.write_text("".join(page_of(classes, tmp_path) for classes in CLASS_LISTS) + MEASURE, encoding="utf-8")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags = [*flags.split(), "disable-sync", "window-size=1200,900", "dump-dom", f"user-data-dir={tmp_path / 'own'}"]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags.append("no-sandbox")  # it does not start as root without
-
-    command = [CHROMIUM, *(f"--{flag}" for flag in flags), page.as_uri()]
-    laid_out = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, check=True).stdout
-
-    assert json.loads(re.search(r"<title>(.*?)</title>", laid_out)[1]) == [len(CLASS_LISTS), []]
+    assert title_as_json(page) == [len(CLASS_LISTS), []]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from memdet.data.annotations.orientation import turn_upright
@@ -27,7 +27,11 @@ class Survey:
     dataset: Dataset  # as training reads it: the labels upright, and each record with the rule for its pixels
     problems: list[Problem]
     deep_images: int = 0  # how many have over 8 bits
-    thumbnails: Mapping[str, Thumbnail] = field(default_factory=dict)  # by file, of those that were decoded
+    facts: Mapping[str, ImageFacts] = field(default_factory=dict)  # by file, of those that were decoded
+
+    @cached_property
+    def thumbnails(self) -> dict[str, Thumbnail]:
+        return {path: entry.thumbnail for path, entry in self.facts.items()}
 
     @property
     def rule(self) -> PixelRule:
@@ -45,17 +49,26 @@ class Survey:
 
 
 def survey_images(
-    dataset: Dataset, *, strict: bool = True, progress: bool = False, share: Share | None = None
+    dataset: Dataset,
+    *,
+    strict: bool = True,
+    progress: bool = False,
+    share: Share | None = None,
+    earlier: Survey | None = None,
 ) -> Survey:
     """Look at every image of a dataset.
 
     Training and `check` are `strict`: they decode every file, report bad images, and settle `levels=auto`. Scoring a
     trained model is not. It keeps the run's levels, and leaves a bad image to be reported when it is predicted.
+    The images of an `earlier` survey with the same keys for pixels are not decoded again.
     """
     rule = PixelRule.of_dataset(dataset.options)
     paths = list(dict.fromkeys(path for records in dataset.splits.values() for path in records.file_names))
-    inspect = partial(inspect_images, dataset.source, paths, rule, reuse=not strict, progress=progress)
-    found = share(inspect) if share else inspect()
+    known = earlier.facts if earlier else {}
+    new_paths = [path for path in paths if path not in known]
+    inspect = partial(inspect_images, dataset.source, new_paths, rule, reuse=not strict, progress=progress)
+    inspected = share(inspect) if share else inspect()
+    found = {path: known.get(path) or inspected[path] for path in paths}
     facts = {path: entry for path, entry in found.items() if isinstance(entry, ImageFacts)}
     problems = [entry for entry in found.values() if isinstance(entry, Problem)]
     problems += [Problem("unread-bands", path, entry.unread) for path, entry in facts.items() if entry.unread]
@@ -78,7 +91,7 @@ def survey_images(
         dataset=replace(dataset, splits=splits, options=replace(dataset.options, **rule.keys())),
         problems=problems,
         deep_images=sum(entry.is_deep for entry in facts.values()),
-        thumbnails={path: entry.thumbnail for path, entry in facts.items()},
+        facts=facts,
     )
 
 
