@@ -77,7 +77,7 @@ def write_sheets(name: str, folder: Path, columns: int) -> Path:
                         "category_id": int(part.instances.classes[index]) + 1,
                     }
                     objects.append(item | {"bbox": [x0 + left, y0 + top, x1 - x0, y1 - y0]})
-                    if part.instances.masks and (mask := part.instances.masks[index]):
+                    if part.instances.mask_crops and (mask := part.instances.mask_crops[index]):
                         moved = MaskCrop(mask.left + left, mask.top + top, mask.pixels)
                         objects[-1]["segmentation"] = crop_to_rle(moved, height, width)
             sheet.save(folder / split / f"{first}.png", compress_level=1)

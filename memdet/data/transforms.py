@@ -181,7 +181,7 @@ class SquareJitter(BaseAugmentation):
         return side, side
 
     def view(self, height: int, width: int, rng: Generator, step_rng: Generator) -> View:
-        middle = self.image_size // self.size_step
+        middle = int(self.image_size // self.size_step)
         fewest = max(middle - self.size_steps, min(middle, 2))
         steps = int(step_rng.integers(fewest, middle + self.size_steps + 1))
 

@@ -22,7 +22,7 @@ from memdet.report.files import save_picture
 from memdet.report.sections import PicturePath
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE, SAMPLE_FILE
 from memdet.runs.summary import Summary
-from memdet.structures import Affine, Instances, Sample
+from memdet.structures import Affine, EncodedMasks, Instances, Sample
 
 PANEL_LIMITS = (512, 640)  # the most height and width
 SAMPLE_LIMITS = (448, 448)
@@ -52,7 +52,7 @@ def write_samples(folder: Path, classes: Sequence[str], samples: Sequence[Sample
         image, scale = _fitted(sample.image.permute(1, 2, 0).numpy(), SAMPLE_LIMITS)
         objects = sample.instances.numpy().transform(Affine.scaling(scale, scale), image.shape[:2])
         labels = [classes[index] for index in objects.classes]
-        picture = draw_objects(image, objects.boxes, labels, objects.classes, objects.masks or (), objects.corners)
+        picture = draw_objects(image, objects.boxes, labels, objects.classes, objects.mask_crops, objects.corners)
         save_picture(picture, folder / SAMPLE_FILE.format(number))
 
 
@@ -180,7 +180,8 @@ def _panel(view: _View, objects: Instances, labels: list[str], is_wrong: NDArray
 
     to_panel = Affine.scaling(view.scale, view.scale, origin=(x0, y0))
     masks = []
-    for segmentation in objects.masks or ():
+    segmentations = objects.masks if isinstance(objects.masks, EncodedMasks) else ()
+    for segmentation in segmentations:
         crop = segmentation_to_crop(segmentation, *view.image_size)
         masks.append(crop and crop.transform(to_panel, view.pixels.shape[:2]))
     objects = replace(objects, masks=None).transform(to_panel)

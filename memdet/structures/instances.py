@@ -11,7 +11,8 @@ import numpy as np
 
 from memdet.structures.affine import Affine, hull
 from memdet.structures.arrays import Array, Size, concatenate, convert_like, to_numpy
-from memdet.structures.masks import Masks
+from memdet.structures.crops import MaskCrop
+from memdet.structures.masks import CropMasks, Masks
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,22 @@ class Instances:
         """Return the objects that a slice, a boolean array, an array of indices or one index picks."""
         if isinstance(index, Integral) or getattr(index, "ndim", None) == 0:
             index = [int(index)]
-        picked = {}
+        picked: dict[str, Any] = {}
         for name, column in self.columns().items():
             if isinstance(column, Masks):
                 picked[name] = column.select(index)
             else:
                 picked[name] = column[index]
         return replace(self, **picked)
+
+    @property
+    def mask_crops(self) -> Sequence[MaskCrop | None]:
+        """The masks of a training sample, one for each object, or an empty sequence if it has no masks."""
+        if self.masks is None:
+            return ()
+        if not isinstance(self.masks, CropMasks):
+            raise TypeError(f"These masks are {type(self.masks).__name__}, and not crops.")
+        return self.masks
 
     def columns(self) -> dict[str, Any]:
         """Return, by name, the fields that are present and have a row for each object."""
@@ -72,7 +82,7 @@ class Instances:
         tables = [part.columns() for part in parts]
         if len({tuple(table) for table in tables}) != 1:
             raise ValueError(f"Instances.cat needs parts with the same fields, and got {[list(t) for t in tables]}.")
-        joined = {}
+        joined: dict[str, Any] = {}
         for name, first in tables[0].items():
             columns = [table[name] for table in tables]
             if isinstance(first, Masks):
@@ -86,7 +96,7 @@ class Instances:
 
     def map_arrays(self, function: Callable[[Array], Array]) -> Instances:
         """Apply a function to each array or tensor, always in the same order."""
-        mapped = {}
+        mapped: dict[str, Any] = {}
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, Masks):

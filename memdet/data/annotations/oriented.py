@@ -33,7 +33,7 @@ class Overlaps(NamedTuple):
     share_of_column: NDArray[np.float64]
 
 
-def in_standard_order(corners: Corners) -> Corners:
+def in_standard_order(corners: Corners) -> NDArray[Any]:
     """Order corners clockwise on the screen, starting with the edge that points most nearly to the right.
 
     An upright box then reads top left, top right, bottom right, bottom left.
@@ -104,7 +104,7 @@ def cut_at_edges(rectangles: Corners, size: Size) -> tuple[NDArray[np.float64], 
     boxes = hull(shown)
     is_inside = (boxes[:, :2] >= 0).all(1) & (boxes[:, 2:] <= (width, height)).all(1)
     may_show = (boxes[:, 2:] > 0).all(1) & (boxes[:, :2] < (width, height)).all(1)
-    shares = is_inside.astype(np.float64)
+    shares = np.where(is_inside, 1.0, 0.0)
 
     crossing = np.flatnonzero(may_show & ~is_inside)
     parts = visible_parts(shown[crossing], (0, 0, width, height))

@@ -20,7 +20,7 @@ IGNORED = -1  # the label of a region that is neither object nor background
 
 
 def apply_transform(transform: Adapted, sample: Sample, rng: Generator, class_count: int | None) -> Sample:
-    mask_map = MaskMap(sample.instances.masks or (), *sample.size)
+    mask_map = MaskMap(sample.instances.mask_crops, *sample.size)
     given = _target_of(sample, mask_map)
     copies = {name: array.copy() for name, array in given.items()}  # it may change them in place
     image, target = transform(sample.image.transpose(1, 2, 0).copy(), copies, rng)

@@ -126,4 +126,4 @@ def _tile(record: Record, classes: list[str]) -> Image.Image:
     objects = shown.instances
     labels = [classes[class_id] for class_id in objects.classes]
     pixels = shown.image.transpose(1, 2, 0)
-    return draw_objects(pixels, objects.boxes, labels, objects.classes, objects.masks or (), objects.corners)
+    return draw_objects(pixels, objects.boxes, labels, objects.classes, objects.mask_crops, objects.corners)
