@@ -46,8 +46,11 @@ def cases(preset: str, tiers_gb: list[int]) -> list[tuple[int, dict[str, Any]]]:
     ]
 
 
-def peaks(preset: str, overrides: dict[str, Any]) -> list[tuple[int, int]]:
-    """Return the planned and the allocator's bytes, first allocated and then reserved."""
+def peaks(preset: str, overrides: dict[str, Any], with_values: bool = False) -> list[tuple[int, int]]:
+    """Return the planned and the allocator's bytes, first allocated and then reserved.
+
+    A model whose sizes depend on values needs real weights, `with_values`, and a card that computes them.
+    """
     import torch
 
     from memdet.api import setup
@@ -72,7 +75,12 @@ def peaks(preset: str, overrides: dict[str, Any]) -> list[tuple[int, int]]:
 
     release_cached_memory()
     job = preset_job(preset, overrides=overrides)
-    model = build_weightless(job.build_model).to_empty(device=setup.select_device(job.settings, ALONE))
+    device = setup.select_device(job.settings, ALONE)
+    if with_values:
+        torch.manual_seed(0)
+        model = job.build_model().to(device)
+    else:
+        model = build_weightless(job.build_model).to_empty(device=device)
     with patch.object(setup, "fit", noting_fit), patch.object(HostMemory, "_pinned_slab", untouched_slab):
         state = setup.build_state(job, model, RunLog(ALONE))
     plan = fits[0].plan
@@ -88,7 +96,7 @@ def peaks(preset: str, overrides: dict[str, Any]) -> list[tuple[int, int]]:
     ]
 
 
-def report(preset: str, size_gb: int, pairs: list[tuple[int, int]]) -> bool:
+def report(preset: str, size_gb: int | str, pairs: list[tuple[int, int]]) -> bool:
     """Print a case's row, and return whether its plan holds."""
     cells, excesses = [], []
     for planned_bytes, real_bytes in pairs:

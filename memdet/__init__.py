@@ -10,20 +10,28 @@ if TYPE_CHECKING:
     from memdet.api.plan import plan
     from memdet.api.train import train
     from memdet.callbacks import Callback
+    from memdet.config import register_model
     from memdet.data.datasets.catalog import load_dataset, register_dataset
     from memdet.data.images.reading import read_image
     from memdet.engine.offload import HostAdamW
     from memdet.inference.detector import Detector
+    from memdet.models.backbones import Backbone
+    from memdet.models.from_torchvision import TorchvisionDetector
+    from memdet.models.protocol import DetectionModel
+    from memdet.models.registry import register_backbone
     from memdet.structures import BoxMasks, ImageMasks, Instances
 
 __version__ = "0.3.0"
 __all__ = [
+    "Backbone",
     "BoxMasks",
     "Callback",
+    "DetectionModel",
     "Detector",
     "HostAdamW",
     "ImageMasks",
     "Instances",
+    "TorchvisionDetector",
     "estimate_memory",
     "estimate_time",
     "evaluate",
@@ -31,18 +39,23 @@ __all__ = [
     "load_dataset",
     "plan",
     "read_image",
+    "register_backbone",
     "register_dataset",
+    "register_model",
     "train",
 ]
 
 # Imported on first use: torch takes seconds to load, and `memdet --help` should not wait for it.
 _HOMES = {
+    "Backbone": "models.backbones",
     "BoxMasks": "structures",
     "Callback": "callbacks",
+    "DetectionModel": "models.protocol",
     "Detector": "inference.detector",
     "HostAdamW": "engine.offload",
     "ImageMasks": "structures",
     "Instances": "structures",
+    "TorchvisionDetector": "models.from_torchvision",
     "estimate_memory": "api.estimate",
     "estimate_time": "api.estimate",
     "evaluate": "api.evaluate",
@@ -50,7 +63,9 @@ _HOMES = {
     "load_dataset": "data.datasets.catalog",
     "plan": "api.plan",
     "read_image": "data.images.reading",
+    "register_backbone": "models.registry",
     "register_dataset": "data.datasets.catalog",
+    "register_model": "config",
     "train": "api.train",
 }
 

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from memdet.api.outside_code import examine
 from memdet.api.ranks import agreed_target
 from memdet.config.settings import Settings
 from memdet.devices import choose_device, unused_card_warning
@@ -71,6 +72,7 @@ def build_state(job: Job, model: Trainable, log: RunLog) -> TrainState:
     comm, settings = job.comm, job.settings
     target = agreed_target(job, model)
     comm.connect(model.device)
+    examine(job, model, target)
     folder = log.files.folder if log.files else None
     fitted = fit(job, model, target, folder, comm.world_size)
     if log.files:
@@ -96,7 +98,9 @@ def build_state(job: Job, model: Trainable, log: RunLog) -> TrainState:
 
     train_step = TrainStep.of(model, optimizer, target, settings.clip_grad_norm, comm, shard, ema)
     meter = MemoryMeter(model.device, fitted.limit_bytes, resident)
-    return TrainState(Recovery(train_step, memory, meter, is_exact=not job.caveats(model)), memory)
+    recovery = Recovery(train_step, memory, meter, is_exact=not (job.caveats(model) or job.depends_on_split))
+    recovery.keeps_micro_batch = job.keeps_micro_batch
+    return TrainState(recovery, memory)
 
 
 def try_worst_batch(job: Job, state: TrainState) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from memdet.api import setup
+from memdet.api.outside_code import keep_micro_batch
 from memdet.api.overview import settings_rows
 from memdet.api.ranks import agreed_target, open_same_job
 from memdet.callbacks import Callbacks
@@ -153,8 +154,10 @@ def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Commu
             state.load_state_dict(checkpoint.content if checkpoint else {})
         weights = _weights_source(job, checkpoint)
         log_table({**job.summary(), "weights": weights, **settings_rows(job, state), "output": str(folder)})
-        if device.type == "cuda":
+        # Once a micro-batch is part of the recipe, recovery cannot lower it. So it is tried first, under any limit.
+        if device.type == "cuda" or (job.depends_on_split and job.settings.memory_limit_bytes):
             setup.try_worst_batch(job, state)
+        keep_micro_batch(job, state.recovery)
         comm.on_main(partial(_begin_records, job, state, progress, log))
 
         # The training itself.
@@ -194,7 +197,8 @@ def _begin_records(job: Job, state: TrainState, progress: Progress, log: RunLog)
     progress.metric_lines = log.files.truncate_metrics(lines_to_keep)
     drop_later_progress(folder, progress)
     model, precision = state.train_step.model, state.train_step.target.precision
-    describe_run(folder, model, job.classes, to_plain(job.config), precision, **job.data_sizes())
+    facts = {**job.data_sizes(), "frozen_norms": list(job.frozen_norms), "depends_on_split": job.depends_on_split}
+    describe_run(folder, model, job.classes, to_plain(job.config), precision, **facts)
 
 
 def _result(folder: Path, job: Job, progress: Progress) -> TrainResult:

@@ -65,7 +65,9 @@ def add_val_data(parser: argparse.ArgumentParser) -> None:
 
 
 def add_registration(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--register", metavar="FILE", help="a .py file that registers datasets; it is run first")
+    parser.add_argument(
+        "--register", metavar="FILE", help="a .py file that registers datasets or models; it is run first"
+    )
 
 
 def know_registered_names(arguments: argparse.Namespace) -> None:

@@ -11,10 +11,12 @@ from memdet.config.presets import PRESETS, closest_preset
 from memdet.config.received import require_data
 from memdet.errors import MemdetError, WeightsError
 from memdet.models import FAMILIES, architecture_modules, model_class
-from memdet.models.pretrained.architecture import REFUSED, Architecture, config_from_shapes
+from memdet.models.pretrained.architecture import REFUSED, STATISTICS, Architecture, config_from_shapes
 from memdet.models.pretrained.sources import KEYWORDS, Pretrained, read_description
-from memdet.runs.description import RunDescription
+from memdet.models.registry import MODELS
+from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
 from memdet.runs.layout import CONFIG_FILE
+from memdet.runs.own_class import called_arguments
 from memdet.runs.weights import run_of, weights_file
 
 
@@ -46,15 +48,26 @@ def architecture_of(location: str) -> Architecture | None:
 
 
 def architecture_of_run(run: RunDescription, file: str) -> Architecture | None:
-    if run.family not in FAMILIES:
+    if run.family == DETECTRON2_FAMILY:
         return None
+    if run.family not in FAMILIES:
+        return _architecture_of_own_model(run, file)
     require_data(run.arguments, file, "arguments", taken_by=model_class(run.family))
     preset = closest_preset(run.family, run.arguments)
     if not preset:
         return None
-    names = architecture_modules()[run.family].RUN_INPUT_ARGUMENTS
+    names = getattr(architecture_modules().get(run.family), "RUN_INPUT_ARGUMENTS", STATISTICS)
     inputs = {name: run.arguments[name] for name in names if name in run.arguments}
     return Architecture(preset, run.arguments, input_arguments=inputs)
+
+
+def _architecture_of_own_model(run: RunDescription, file: str) -> Architecture:
+    """Its registered name is its preset. If it is a subclass, the weights also fit a preset of its base."""
+    cls = MODELS.find(run.family)
+    arguments = run.arguments | called_arguments(run)
+    require_data(arguments, file, "arguments", taken_by=cls)
+    base = closest_preset(cls.family, arguments) if cls else ""
+    return Architecture(run.family, arguments, also_fits=(base,) if base else ())
 
 
 def describing_file(weights: str) -> str:

@@ -9,6 +9,7 @@ from memdet.config.failures import detectron2_failure
 from memdet.config.files import configs_folder, load_config
 from memdet.config.lazy import TARGET, LazyCall, arguments_of, as_config, target_of
 from memdet.config.overrides import refuse_unknown_keys
+from memdet.config.registered import complete_own_model
 from memdet.config.selection import SECTIONS, PathOrName
 from memdet.data.augmentation.base import FILLED_BY_A_JOB, OPTIONAL_KEYS, BaseAugmentation
 from memdet.errors import ConfigError
@@ -96,7 +97,8 @@ def _complete_augmentation(loader: DictConfig) -> None:
 def _complete_model(model: DictConfig) -> None:
     """An argument that follows the data does so too if the config leaves it out."""
     model_class = target_of(model)
-    if built_in_spec(model_class) is None:  # a subclass may set such arguments itself
+    if built_in_spec(model_class) is None:
+        complete_own_model(model)
         return
     for name, default in model_defaults(model_class).items():
         if name not in model:

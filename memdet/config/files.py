@@ -41,10 +41,10 @@ def load_config(path: str | os.PathLike[str]) -> DictConfig:
 
 
 def run_registration(path: str | os.PathLike[str]) -> None:
-    """Run a file that registers datasets, once in a process: detectron2 refuses a name a second time."""
+    """Run a file that registers datasets or models, once in a process: detectron2 refuses a name a second time."""
     path = Path(path).expanduser()
     if not path.is_file() or path.suffix.lower() != ".py":
-        raise ConfigError(f"--register takes a .py file that registers datasets, and {path} is none.")
+        raise ConfigError(f"--register takes a .py file that registers datasets or models, and {path} is none.")
     _run_once(path.resolve())
 
 

@@ -1,4 +1,4 @@
-"""The config files that ship with memdet."""
+"""The config files that ship with memdet. The name of a registered model stands for a preset too."""
 
 import re
 from collections.abc import Mapping
@@ -9,9 +9,11 @@ from omegaconf import DictConfig
 
 from memdet.config.defaults import mark_group
 from memdet.config.files import configs_folder, load_config
-from memdet.config.lazy import to_plain
+from memdet.config.lazy import TARGET, as_config, to_plain
+from memdet.config.registered import complete_own_model, constructor_defaults, named_parameters, takes_any_keyword
 from memdet.errors import ConfigError
 from memdet.models import FAMILIES
+from memdet.models.registry import MODELS
 
 # The last word of a preset's name, from the smallest model to the largest.
 SIZES = ("nano", "tiny", "s", "small", "medium", "b", "base", "l", "large", "h", "huge")
@@ -40,6 +42,7 @@ def _place_in_family(name: str) -> tuple[int, str, int, str]:
 
 
 PRESETS = find_presets()
+MODELS.reserved.update(PRESETS)
 
 
 def smaller_presets(name: str) -> list[str]:
@@ -65,14 +68,19 @@ def split_preset(name: str) -> tuple[str, str | None]:
 
     nearest = get_close_matches(preset, PRESETS, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    raise ConfigError(f"Unknown preset '{name}'.{hint} The presets are {', '.join(PRESETS)}.")
+    raise ConfigError(
+        f"Unknown preset '{name}'.{hint} The presets are {', '.join(PRESETS)}. "
+        f"If it is a model of your own: {MODELS.how_to_register(name)}"
+    )
 
 
 def load_preset(name: str, recipe: str = "finetune") -> DictConfig:
     """Return a fresh copy of a preset, with its defaults for fine-tuning or its published `coco` recipe."""
-    preset, gpu = split_preset(name)
     if recipe not in RECIPES:
         raise ConfigError(f"Unknown recipe '{recipe}'. The recipes are {' and '.join(RECIPES)}.")
+    if is_own_model(name):
+        return _preset_of_own_model(name, recipe)
+    preset, gpu = split_preset(name)
     folder = "coco" if recipe == "coco" else PRESETS[preset]
     path = configs_folder() / folder / f"{preset}.py"
     if recipe == "coco" and not path.is_file():
@@ -84,6 +92,45 @@ def load_preset(name: str, recipe: str = "finetune") -> DictConfig:
     mark_group(config.dataloader.train.augmentation, list(SHORT_SIDE_RANGE))
     if gpu:
         config.train.gpu = gpu
+    return config
+
+
+def is_own_model(name: str) -> bool:
+    """Say whether a user, or an installed package, has registered a model under this name."""
+    return name.lower() not in MODELS.reserved and MODELS.find(name) is not None
+
+
+def _preset_of_own_model(name: str, recipe: str) -> DictConfig:
+    """Put a registered class into the preset that it was registered with, or else into the one that suits it."""
+    cls = MODELS.find(name)
+    base = MODELS.entries[name].preset
+    if base is None and cls.family in FAMILIES:
+        base = next(preset for preset, family in PRESETS.items() if family == cls.family)
+
+    if base is None:
+        if recipe == "coco":
+            raise ConfigError(f"{name} has no published COCO recipe.")
+        config = load_config(configs_folder() / "common" / "registered.py")
+    else:
+        config = load_preset(split_preset(base)[0], recipe)
+
+    defaults = constructor_defaults(cls)
+    if base is not None and PRESETS[split_preset(base)[0]] == cls.family:
+        for argument in list(config.model):
+            is_taken = takes_any_keyword(cls) or argument in named_parameters(cls)
+            if argument in defaults or not is_taken:  # the constructor's own default wins over the preset's value
+                del config.model[argument]
+        config.model[TARGET] = cls
+    else:  # the preset gives the recipe alone
+        config.model = as_config({TARGET: cls})
+        config.train.update(init_checkpoint="none", freeze_blocks=0)
+    if defaults.get("image_size"):
+        config.train.image_size = defaults["image_size"]
+        config.model.image_size = "${train.image_size}"
+
+    complete_own_model(config.model)
+    mark_group(config.model, list(config.model))
+    mark_group(config.train, ["image_size"])
     return config
 
 

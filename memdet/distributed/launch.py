@@ -208,7 +208,7 @@ def _unpack_datasets(packed: Mapping[str, bytes | None]) -> None:
 
 
 def _packed_classes() -> list[dict[str, bytes]]:
-    """Pickle the registered models and backbones. A rank runs a --register file itself, and so needs none from there."""
+    """Pickle the registered models and backbones. Those of a --register file fail, but each rank runs that itself."""
     packed = []
     for registry in (MODELS, BACKBONES):
         entries = {}

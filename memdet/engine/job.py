@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,12 +43,20 @@ class Validation:
 class Job(ABC):
     classes: list[str]
     comm: Communicator = ALONE  # set by training, before anything is built
+    # What training has found out about a model with code that is not memdet's. See api/outside_code.py.
+    frozen_norms: Sequence[str] = ()
+    depends_on_split: bool | None = None
 
     def __init__(self, resolved: Resolved) -> None:
         self.resolved = resolved
         self.name = resolved.name
         self.config = resolved.config  # complete, and read-only
         self.settings = resolved.settings
+
+    @property
+    def keeps_micro_batch(self) -> bool:
+        """Whether the micro-batch is part of the recipe, so that neither a plan nor recovery may lower it."""
+        return bool(self.depends_on_split and self.settings.micro_batch_size)
 
     def plan_without_missing_data(self) -> None:  # noqa: B027
         """If the job reads data of its own and that is not at hand, prepare for a plan that goes without it."""

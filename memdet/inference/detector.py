@@ -29,13 +29,12 @@ from memdet.inference.result import Result
 from memdet.inference.tiles import tiling_for
 from memdet.memory.cards import installed_card
 from memdet.memory.limit import is_out_of_memory
-from memdet.models import model_class
 from memdet.models.pretrained.classes import all_classes
 from memdet.models.pretrained.sources import FOLDER_FILES, Pretrained, UnreachableError, read_pretrained
 from memdet.models.protocol import DetectionModel
 from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES
 from memdet.runs.migrate import unstated_image_side
-from memdet.runs.own_class import find_own_class
+from memdet.runs.own_class import trained_class
 from memdet.runs.run import Run
 from memdet.runs.summary import DEFAULT_THRESHOLD, Summary, read_summaries
 from memdet.runs.weights import with_run
@@ -115,7 +114,7 @@ class Detector:
             return cls(model, pretrained.classes or (), device=device, tile_size=tile_size, **named)
         opened = Run.open(run, weights)
         arguments, file = opened.description.arguments, opened.folder / CONFIG_FILE
-        kind = find_own_class(opened.description, opened.folder) or model_class(opened.description.family)
+        kind = trained_class(opened.description, opened.folder)
         require_data(arguments, file, "arguments", taken_by=kind)
         model = opened.load_model(_changed_arguments(arguments, overrides, file))
         return cls(model, opened.classes, device=device, run=opened, tile_size=tile_size)
@@ -286,7 +285,7 @@ def _pretrained_model(preset: str, weights: str | None, overrides: Overrides) ->
 def _follow_weights(config: DictConfig, weights: str) -> None:
     """Give a preset's model the shape and the input that these weights were trained with."""
     found = architecture_of(weights)
-    if found is None or found.is_backbone or PRESETS[found.preset] != target_of(config).family:
+    if found is None or found.is_backbone or PRESETS.get(found.preset) != target_of(config).family:
         return
     arguments = found.arguments | found.input_arguments
     known = {name: value for name, value in arguments.items() if name in config and name not in ADDRESSES}

@@ -1,4 +1,4 @@
-"""A job of one of memdet's own models, on data that memdet reads."""
+"""A job of one of memdet's own models or of a registered one, on data that memdet reads."""
 
 import hashlib
 import logging
@@ -35,6 +35,7 @@ from memdet.jobs.flips import mirrors_of
 from memdet.models.inputs import PATCH
 from memdet.models.protocol import DetectionModel, Trainable
 from memdet.report import Reporter
+from memdet.runs.own_class import name_of, trained_class
 from memdet.runs.weights import with_run
 from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 from memdet.structures.affine import box_corners
@@ -61,6 +62,7 @@ class PresetJob(Job):
             self.objects = resolved.most_objects
         else:
             self.objects = TYPICAL_OBJECTS
+        self._masks = bool(self.config.model.get("masks"))  # a user's model has the last word, once it is built
         self._bad_images = BadImages(skip=bool(data and data.options.skip_bad_images))
 
         self.augmentation = instantiate(self.config.dataloader.train.augmentation)
@@ -117,8 +119,25 @@ class PresetJob(Job):
         for parameter, depth in depths.items():
             # The embeddings have depth 0, and freeze with the first block. What follows the backbone has no depth.
             is_frozen = frozen_blocks > 0 and depth is not None and depth <= frozen_blocks
-            parameter.requires_grad_(not is_frozen)
+            if is_frozen:
+                parameter.requires_grad_(False)
+        if model.has_outside_code:
+            self._require_agreement(model)
+            self._masks = model.predicts_masks
+            model.freeze_norms(self.frozen_norms)
         return model.train()
+
+    def _require_agreement(self, model: DetectionModel) -> None:
+        """Refuse a user's model that is not the one that the config and the data ask for."""
+        name = type(model).__name__
+        for argument in ("num_classes", "image_size"):
+            given, built = self.config.model.get(argument), model.arguments[argument]
+            if given is not None and built != given:
+                raise ConfigError(
+                    f"{name} was given {argument}={given}, and has {built}. Pass on the value that it gets."
+                )
+        if model.predicts_masks and self._data and not self._data.has_masks:
+            raise ConfigError(f"{name} predicts masks, but {self._data.source} has boxes alone.")
 
     def load_weights(self, model: Trainable, fine_tuning: bool) -> list[str]:
         assert isinstance(model, DetectionModel)
@@ -174,6 +193,22 @@ class PresetJob(Job):
                 if self.settings.one_shape:
                     samples = self._on_one_canvas(samples)
                 yield samples
+
+    def first_samples(self) -> list[Sample]:
+        """Return the whole first step, loaded in this process."""
+        steps = train_batches(
+            self.data.splits["train"],
+            self.augmentation,
+            total_batch_size=self.settings.total_batch_size,
+            seed=self.settings.seed,
+            masks=self._masks,
+            bad_images=self._bad_images,
+            tiling=self.tiling,
+        )
+        with closing(steps):
+            samples = next(steps)
+        canvas = enclosing_size(sample.size for sample in samples)
+        return [on_canvas(sample, canvas) for sample in samples]
 
     def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
         return self._score("val", model, execution, on_image)
@@ -306,7 +341,10 @@ class PresetJob(Job):
         return f"{worst.file_name or 'the worst possible image'} ({width}x{height}, {len(worst.instances)} objects)"
 
     def is_free_on_resume(self, key: str) -> bool:
-        return key.removeprefix("model.") in target_of(self.config.model).free_on_resume
+        cls, record = target_of(self.config.model), self.resolved.resumed
+        if key == "model._target_" and record:  # one class goes by two names if its file was run, and is now imported
+            return name_of(trained_class(record, self.resolved.folder)) == name_of(cls)
+        return key.removeprefix("model.") in cls.free_on_resume
 
     def data_fingerprints(self) -> dict[str, str]:
         return {name: _fingerprint(self.data.splits[name], self._oriented) for name in ("train", "val")}
@@ -362,10 +400,6 @@ class PresetJob(Job):
     @property
     def _oriented(self) -> bool:
         return self.config.model.get("oriented") is True
-
-    @property
-    def _masks(self) -> bool:
-        return bool(self.config.model.get("masks"))
 
 
 def _large_boxes(count: int, height: int, width: int) -> torch.Tensor:

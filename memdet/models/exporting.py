@@ -73,8 +73,6 @@ class Exporter:
 @singledispatch
 def exporter_for(model: DetectionModel) -> Exporter:
     """Return the exporter that is registered for the model's class, or for its nearest base class."""
-    if hasattr(model, "exporter"):
-        return model.exporter()
     return Exporter(model)
 
 

@@ -18,7 +18,6 @@ from memdet.execution import Attention, DeviceProfile, Execution, MemorySettings
 from memdet.memory.footprint import HOST, Footprint, Recording, replay, with_block, with_side_stream
 from memdet.memory.operations import Call
 from memdet.memory.trace import check_torch
-from memdet.models.protocol import DetectionModel
 from memdet.planner.graph_costs import add_graphs, watching_static_part
 from memdet.planner.trace_cache import TraceCache
 
@@ -176,7 +175,7 @@ class Costs:
             if earlier_gradients:
                 earlier_gradients.close()
         model.zero_grad(set_to_none=True)
-        small = OWN_MODEL_ELEMENTS if isinstance(model, DetectionModel) else READABLE_ELEMENTS
+        small = READABLE_ELEMENTS if model.has_outside_code else OWN_MODEL_ELEMENTS
         tracer = Tracer(self.target, small, self._metered)
         with tracer.recording(model) as setup:
             tracer.hold("weights", list(_in_moving_order(model)))

@@ -79,9 +79,12 @@ def _make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int,
 
 def _plan_for_recovery(costs: Costs, space: SearchSpace, budget: Budget, timer: Timer | None) -> Plan:
     """The user's settings do not fit. Keep them, but put the optimizer's state where recovery will need it."""
-    recovered = fastest_plan(costs, space.released, budget, timer)
+    released = space.released
+    if costs.job.keeps_micro_batch:
+        released = replace(released, micro_batch_size=space.micro_batch_size)
+    recovered = fastest_plan(costs, released, budget, timer)
     if not recovered.fits and not space.all_set:
-        return replace(recovered, options=options(costs, space.released, budget))
+        return replace(recovered, options=options(costs, released, budget))
     placed = replace(space, optimizer_state=recovered.optimizer_state, offload_gradients=recovered.offload_gradients)
     return fastest_plan(costs, placed, budget, timer)
 

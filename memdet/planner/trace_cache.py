@@ -30,9 +30,13 @@ class TraceCache:
 
     def __init__(self, job: Job, model: nn.Module, setting: object) -> None:
         self._fingerprint = _fingerprint(job, model, setting)
+        # Nothing tells which files a user's own model runs, and a stale plan would hide an edit of one.
+        self._is_used = not (isinstance(model, DetectionModel) and model.has_outside_code)
 
     def get(self, kind: type[Result], key: object, trace: Callable[[], Result]) -> Result:
         """Return the stored result, or else trace and store it. A damaged or read-only cache only costs time."""
+        if not self._is_used:
+            return trace()
         name = hashlib.sha256(repr((self._fingerprint, kind.__name__, key)).encode()).hexdigest()[:32]
         path = cache_folder() / "plans" / f"{name}.json.gz"
         with suppress(OSError, EOFError, ValueError, zlib.error):

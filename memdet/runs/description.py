@@ -33,7 +33,7 @@ class RunDescription:
 
     format_version: int = FORMAT_VERSION
     memdet_version: str = __version__
-    family: str
+    family: str  # the model's registered name
     arguments: dict[str, Any]  # of the model's constructor
     classes: list[str]
     trained_on: str | None = None  # cpu or cuda
@@ -41,6 +41,9 @@ class RunDescription:
     # These two are in the training images' own pixels.
     image_side: int | None = None  # the longer side that nine images in ten stay within
     longest_object: int | None = None
+    # These two are for a model with code that is not memdet's.
+    frozen_norms: list[str] = field(default_factory=list)  # the BatchNorm layers that keep pretrained statistics
+    depends_on_split: bool | None = None  # whether the micro-batch is part of the recipe; None if that was not tried
     config: dict[str, Any] = field(default_factory=dict)  # its sections stand at the top level of the file
 
     @classmethod
@@ -147,6 +150,12 @@ def _check_fields(path: Path, stored: dict[str, Any]) -> None:
         raise InputError(f"{path}: every name in 'classes' must be text. Put quotes around numbers.")
     if stored["family"] == DETECTRON2_FAMILY:
         return
+
+    norms = stored.get("frozen_norms", [])
+    if not isinstance(norms, list) or not all(isinstance(name, str) for name in norms):
+        raise InputError(f"{path} is damaged: 'frozen_norms' is not a list of names.")
+    if not isinstance(stored.get("depends_on_split"), bool | None):
+        raise InputError(f"{path} is damaged: 'depends_on_split' is neither true nor false.")
 
     sizes = {key: stored.get(key) for key in ("image_side", "longest_object")}
     sizes["tile_size"] = value_of(stored, "train.tile_size")

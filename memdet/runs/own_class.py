@@ -1,95 +1,75 @@
-"""Runs of a user's subclass of a model. A run stores the class's name and no code, and opening it imports nothing."""
+"""Finding the class that a run was trained as. A run stores a registered name, and opening it imports nothing else."""
 
-import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from memdet.errors import InputError
+from memdet.models import FAMILIES
 from memdet.models.protocol import DetectionModel
+from memdet.models.registry import MODELS
 from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
 
 CALL_KEY = "_target_"
 
-# A class that a config file defines belongs to no module, so it could not be found again in any other way.
-_trained_here: dict[str, type[DetectionModel]] = {}
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("memdet.")
 
 
-def is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("memdet.")
-
-
-def name_of(kind: type) -> str:
-    return _as_in_the_script(f"{kind.__module__}.{kind.__qualname__}")
-
-
-def remember(kind: type[DetectionModel]) -> None:
-    """Let this process open the runs of a class that it trains."""
-    _trained_here[name_of(kind)] = kind
+def name_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def own_class_name(run: RunDescription) -> str | None:
-    """Return the name of the class that the run trained, unless that is one of memdet's."""
+    """Return the dotted name of the class that the run trained, unless that is one of memdet's."""
     called = run.setting("model")
     if "num_classes" not in called:  # training gives every model that, so this is no record of a training
         return None
     target = called.get(CALL_KEY)
     if run.family == DETECTRON2_FAMILY or target is None or str(target).startswith("memdet."):
         return None
-    return _as_in_the_script(str(target))
+    return str(target)
 
 
-def find_own_class(run: RunDescription, folder: Path) -> type[DetectionModel] | None:
-    """Return the run's own class if this process has it, and refuse the run if not. None stands for memdet's."""
-    name = own_class_name(run)
-    if name is None:
-        return None
-    if name in _trained_here:
-        return _trained_here[name]
-    for kind in _subclasses(DetectionModel):  # type: ignore[type-abstract]
-        if name_of(kind) == name and _is_in_its_module(kind):
-            return kind
-    raise InputError(
-        f"{folder} was trained as {name}, a class of your own, and a run stores no code. {how_to_open(name, folder)}"
-    )
+def trained_class(run: RunDescription, where: object) -> type[DetectionModel]:
+    """Return the registered class that the run was trained as, or refuse the run. `where` names it in a message."""
+    stored = own_class_name(run)
+    if stored and run.family in FAMILIES:
+        return _subclass_without_a_name(stored, where)
 
-
-def own_arguments(run: RunDescription, folder: Path) -> dict[str, Any]:
-    """Return what the class was called with, which may be more or less than it passed on to its base."""
-    arguments = {name: value for name, value in run.setting("model").items() if name != CALL_KEY}
-    if calls := [name for name, value in arguments.items() if _holds_call(value)]:
+    cls: type[DetectionModel] | None = MODELS.find(run.family)
+    if cls is None:
+        name = run.family[:80]
         raise InputError(
-            f"{folder}: model.{calls[0]} is code, which a run does not store. To score it: memdet train --config-file "
-            f"FILE --eval-only --weights {folder}"
+            f"{where} was trained with the model '{name}', which is not one of memdet's, and a run stores no code. "
+            f"{MODELS.how_to_register(name)}"
         )
-    return arguments
+    if stored and not _is_named(cls, stored):
+        raise InputError(
+            f"{where} was trained as {stored}, but the class that is registered as '{run.family}' is {name_of(cls)}. "
+            "Register the class that it was trained as."
+        )
+    return cls
 
 
-def how_to_open(name: str, folder: Path) -> str:
-    return (
-        f"To predict or export, define or import {name.rpartition('.')[2]} in Python, and then call "
-        f"memdet.Detector.load. To score it: memdet train --config-file FILE --eval-only --weights {folder}"
+def called_arguments(run: RunDescription) -> dict[str, Any]:
+    """Return what the class was called with. For a subclass, that may be more or less than its base was given."""
+    if own_class_name(run) is None:
+        return run.arguments
+    return {name: value for name, value in run.setting("model").items() if name != CALL_KEY}
+
+
+def _subclass_without_a_name(stored: str, where: object) -> type[DetectionModel]:
+    """Before release 0.3.0, the run of a subclass stored its base's name. Any name that it has now will do."""
+    for name in list(MODELS.entries):
+        if name not in FAMILIES and _is_named(MODELS.find(name), stored):
+            cls: type[DetectionModel] = MODELS.find(name)
+            return cls
+    raise InputError(
+        f"{where} was trained as {stored:.200}, a class of your own, and a run stores no code. "
+        f"{MODELS.how_to_register('NAME')}"
     )
 
 
-def _as_in_the_script(name: str) -> str:
-    """The processes of a run on several GPUs know the user's script under another name."""
-    return name.replace("__mp_main__.", "__main__.")
-
-
-def _subclasses(base: type[DetectionModel]) -> Iterator[type[DetectionModel]]:
-    for kind in base.__subclasses__():
-        yield kind
-        yield from _subclasses(kind)
-
-
-def _is_in_its_module(kind: type) -> bool:
-    """Python also lists a class that has been defined anew since, as in a notebook, until it is collected."""
-    module = sys.modules.get(kind.__module__)
-    return getattr(module, kind.__name__, None) is kind
-
-
-def _holds_call(value: Any) -> bool:
-    if isinstance(value, dict):
-        return CALL_KEY in value or any(map(_holds_call, value.values()))
-    return isinstance(value, list) and any(map(_holds_call, value))
+def _is_named(cls: type, stored: str) -> bool:
+    """The module is left out, since one file is `__main__` when it is run, and has its own name when it is imported."""
+    return cls.__name__ == stored.rpartition(".")[2]

@@ -1,6 +1,5 @@
 """A trained model in its run folder."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from torch import Tensor, nn
 
 from memdet.errors import ConfigError, InputError, MemdetError, WeightsError
 from memdet.files import replacing
-from memdet.models import model_class
+from memdet.models import registered_name
 from memdet.models.protocol import DetectionModel
 from memdet.runs.description import DETECTRON2_FAMILY, RunDescription, recorded_sections
 from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES
-from memdet.runs.own_class import find_own_class, how_to_open, is_built_in, name_of, own_arguments, remember
-
-logger = logging.getLogger(__name__)
+from memdet.runs.own_class import called_arguments, trained_class
 
 
 def describe_run(
@@ -29,27 +26,20 @@ def describe_run(
     classes: Sequence[str],
     config: Mapping[str, Any],
     precision: str | None = None,
-    **sizes: Any,
+    **facts: Any,
 ) -> None:
-    """Write the run's config.yaml. A model that is not one of memdet's own is recorded as detectron2's."""
-    own = model if isinstance(model, DetectionModel) else None
-    if own and not is_built_in(type(own)):
-        remember(type(own))
-        name = name_of(type(own))
-        logger.warning(
-            "%s is a class of your own, and a run stores no code, so the commands predict, eval and export will "
-            "refuse this run. %s",
-            name,
-            how_to_open(name, folder),
-        )
+    """Write the run's config.yaml. `facts` are further fields of `RunDescription`."""
+    family, arguments = DETECTRON2_FAMILY, {}
+    if isinstance(model, DetectionModel):
+        family, arguments = registered_name(type(model)), model.arguments
     RunDescription(
-        family=own.family if own else DETECTRON2_FAMILY,
-        arguments=own.arguments if own else {},
+        family=family,
+        arguments=arguments,
         classes=list(classes),
         trained_on=next(model.parameters()).device.type,
         precision=precision,
         config=recorded_sections(config),
-        **sizes,
+        **facts,
     ).write(folder)
 
 
@@ -61,7 +51,9 @@ def save_weights(path: Path, state_dict: Mapping[str, Tensor]) -> None:
             raise MemdetError(f"{path} was not written: '{name}' holds NaN or infinite values.")
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
+        if storage in storages:  # safetensors refuses tensors that share their memory
+            tensor = tensor.clone()
+        tensors[name] = tensor
         storages.add(storage)
     try:
         with replacing(path) as partial:
@@ -102,7 +94,8 @@ class Run:
     @property
     def choice(self) -> str | None:
         """Say whether these are the best or the final weights; None for another file."""
-        return next((choice for choice, name in WEIGHTS_FILES.items() if name == self.weights_path.name), None)
+        choices = {name: choice for choice, name in WEIGHTS_FILES.items()}
+        return choices.get(self.weights_path.name)
 
     def setting(self, *keys: str) -> dict[str, Any]:
         return self.description.setting(*keys)
@@ -110,12 +103,13 @@ class Run:
     def load_model(self, changes: Mapping[str, Any] | None = None) -> DetectionModel:
         """Rebuild the trained model, with any `changes` to its arguments, on the CPU and in eval mode."""
         described_in = self.folder / CONFIG_FILE
-        own_class = find_own_class(self.description, self.folder)
-        arguments = own_arguments(self.description, self.folder) if own_class else self.description.arguments
+        cls = trained_class(self.description, self.folder)
+        arguments = {**called_arguments(self.description), **(changes or {})}
         try:
-            model = (own_class or model_class(self.description.family))(**{**arguments, **(changes or {})})
+            model = cls(**arguments)
         except (MemdetError, TypeError, ValueError, KeyError, RuntimeError) as error:
-            if isinstance(error, ConfigError) and any(f"model.{name} " in str(error) for name in changes or ()):
+            is_about_a_change = any(f"model.{name} " in str(error) for name in changes or ())
+            if isinstance(error, ConfigError) and is_about_a_change:
                 raise
             raise InputError(f"{described_in} does not describe a model that memdet can build: {error}") from error
         if model.arguments["num_classes"] != len(self.classes):
@@ -125,7 +119,8 @@ class Run:
             tensors = load_file(self.weights_path)
         except (OSError, SafetensorError) as error:
             raise WeightsError(f"{self.weights_path} is damaged or was not copied whole: {error}") from error
-        if differences := describe_differences(model.state_dict(), tensors):
+        differences = describe_differences(model.state_dict(), tensors)
+        if differences:
             raise WeightsError(f"{self.weights_path} was not made for the model in {described_in}: {differences}.")
         model.load_state_dict(tensors)
         return model.eval()
@@ -133,12 +128,11 @@ class Run:
 
 def describe_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> str:
     """Say how two sets of named arrays differ in names and shapes; nothing if they do not."""
+    shared = [name for name in expected if name in found]
     kinds = {
         "missing": [name for name in expected if name not in found],
         "unexpected": [name for name in found if name not in expected],
-        "of another shape": [
-            name for name in expected if name in found and tuple(expected[name].shape) != tuple(found[name].shape)
-        ],
+        "of another shape": [name for name in shared if tuple(expected[name].shape) != tuple(found[name].shape)],
     }
     return "; ".join(f"{len(names)} tensors {kind}, such as '{names[0]}'" for kind, names in kinds.items() if names)
 

@@ -70,7 +70,7 @@ def test_opening_a_run_calls_nothing_that_it_names(tmp_path):
         ({"format_version": 3}, "Upgrade memdet"),
         ({"format_version": None}, "has no format_version"),
         ({"family": "detectron2"}, "--eval-only"),
-        ({"family": "os"}, "Unknown model family 'os'"),
+        ({"family": "os"}, "the model 'os', which is not one of memdet's"),
         ({"arguments": None}, "'arguments' is missing"),
         ({"arguments": {"colour": 1}}, "Unknown model arguments: colour"),
         ({"arguments": {**tiny.VITDET, "image_size": 96, "num_classes": 3, "depth": 2}}, "tensors unexpected"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from detectron2.layers import CNNBlockBase
 from torch import nn
 
-from memdet.models.recomputing import CurrentPass, batch_norms, is_trained, make_recomputable  # noqa: F401
+from memdet.models.recomputing import CurrentPass, is_trained, make_recomputable
 
 
 class Head(NamedTuple):

@@ -43,7 +43,7 @@ def config_for_test(resolved: Resolved) -> DictConfig:
 
 
 def write_ground_truth(name: str) -> None:
-    """Give their COCOEvaluator the file that it needs. One that it wrote itself would outlive changes to the labels."""
+    """Give COCOEvaluator the file that it needs. One that it wrote itself would outlive changes to the labels."""
     metadata = MetadataCatalog.get(name)
     if metadata.get("json_file") is None:
         folder = tempfile.mkdtemp(prefix="memdet-")
@@ -55,17 +55,19 @@ def write_ground_truth(name: str) -> None:
 def _register(name: str, records: Records, classes: list[str], masks: bool) -> None:
     for catalog in (DatasetCatalog, MetadataCatalog):
         catalog.pop(name, None)
-    DatasetCatalog.register(name, partial(_as_their_records, records, masks))
+    DatasetCatalog.register(name, partial(_detectron2_records, records, masks))
     MetadataCatalog.get(name).set(thing_classes=list(classes), evaluator_type="coco")
 
 
-def _as_their_records(records: Records, masks: bool) -> list[dict[str, Any]]:
+def _detectron2_records(records: Records, masks: bool) -> list[dict[str, Any]]:
+    """Return plain records. With `masks` every object needs one, so an object that has none gets its box."""
     plain = list(records)
-    for each in (each for record in plain for each in record["annotations"]):
-        each["bbox_mode"] = BoxMode.XYXY_ABS
-        x0, y0, x1, y1 = each["bbox"]
-        if masks:
-            each.setdefault("segmentation", [[x0, y0, x1, y0, x1, y1, x0, y1]])
-        else:
-            each.pop("segmentation", None)
+    for record in plain:
+        for annotation in record["annotations"]:
+            annotation["bbox_mode"] = BoxMode.XYXY_ABS
+            x0, y0, x1, y1 = annotation["bbox"]
+            if masks:
+                annotation.setdefault("segmentation", [[x0, y0, x1, y0, x1, y1, x0, y1]])
+            else:
+                annotation.pop("segmentation", None)
     return plain

@@ -22,17 +22,18 @@ from memdet.errors import ConfigError, InputError
 from memdet.execution import Execution
 from memdet.jobs.detectron2 import loaders, weights, worst_case
 from memdet.jobs.detectron2.caveats import describe_caveats
-from memdet.jobs.detectron2.checkpointing import batch_norms
 from memdet.jobs.detectron2.data import TEST_NAME, config_for_test, register_splits, write_ground_truth
 from memdet.jobs.detectron2.model import Adapter, Mapped
-from memdet.jobs.detectron2.resume import POINTER_FILE, their_last_checkpoint
-from memdet.jobs.preset import TYPICAL_OBJECTS
+from memdet.jobs.detectron2.resume import POINTER_FILE, last_detectron2_checkpoint
+from memdet.jobs.preset import MOST_CLASSES_SHOWN, TYPICAL_OBJECTS
 from memdet.models.protocol import Trainable
+from memdet.models.recomputing import batch_norms
 from memdet.report import Reporter
 from memdet.runs.checkpoints import Checkpoint
 from memdet.structures import Sample
 
-SHOWN_SAMPLES = 8
+SHOWN_SAMPLES = 8  # in the report
+# A resumed run may change a key of the model that has one of these in its name.
 FREE_ON_RESUME = ("nms_topk", "score_thresh", "nms_thresh", "topk_per_image", "drop_path", "act_checkpoint")
 
 logger = logging.getLogger(__name__)
@@ -51,17 +52,24 @@ class Detectron2Job(Job):
 
     @cached_property
     def objects(self) -> int:
-        """How many the densest training image has."""
-        return max((len(record.get("annotations", ())) for record in self._records), default=0) or TYPICAL_OBJECTS
+        """The number of objects in the densest training image."""
+        counts = [len(record.get("annotations", ())) for record in self._records]
+        return max(counts, default=0) or TYPICAL_OBJECTS
 
     @cached_property
     def classes(self) -> list[str]:  # type: ignore[override]
-        names = [*loaders.dataset_names(self.config, "test"), *loaders.dataset_names(self.config, "train")]
-        return next(filter(None, map(loaders.class_names, names)), [])
+        for split in ("test", "train"):
+            for name in loaders.dataset_names(self.config, split):
+                classes = loaders.class_names(name)
+                if classes:
+                    return classes
+        return []
 
     @property
     def steps_per_epoch(self) -> float | None:
-        return len(self._records) / self.settings.total_batch_size or None
+        if not self._records:
+            return None
+        return len(self._records) / self.settings.total_batch_size
 
     def plan_without_missing_data(self) -> None:
         try:
@@ -74,7 +82,8 @@ class Detectron2Job(Job):
         theirs = loaders.build(self.config, "model")
         if not isinstance(theirs, torch.nn.Module):
             raise ConfigError(f"`model` gives a {type(theirs).__name__}, not a torch.nn.Module.")
-        if self.comm.world_size > 1 and any("Sync" in type(norm).__name__ for norm in batch_norms(theirs)):
+        has_sync_norm = any("Sync" in type(norm).__name__ for norm in batch_norms(theirs))
+        if has_sync_norm and self.comm.world_size > 1:
             raise ConfigError(
                 "SyncBN needs every GPU to take the same passes, and each recovers from a lack of memory by itself. "
                 'Use one GPU, or the norm "BN", "FrozenBN" or "GN".'
@@ -86,23 +95,28 @@ class Detectron2Job(Job):
     def load_weights(self, model: Trainable, fine_tuning: bool) -> list[str]:
         assert isinstance(model, Adapter)
         if fine_tuning:
-            _ = self._dataset
+            _ = self._dataset  # reading it names the classes, and shows a fault before the weights are downloaded
         if self._has_evaluator:
             self._evaluator()  # a fault in it would otherwise show only after hours
         elif not fine_tuning:
             raise ConfigError("--eval-only needs dataloader.evaluator, which this config does not have.")
         source = self.settings.init_checkpoint
-        return [] if source == "none" else weights.load_weights(model.theirs, source, fine_tuning, self.classes)
+        if source == "none":
+            return []
+        return weights.load_weights(model.theirs, source, fine_tuning, self.classes)
 
     def is_free_on_resume(self, key: str) -> bool:
         return any(part in key for part in FREE_ON_RESUME)
 
     def inherited_checkpoint(self, folder: Path) -> Checkpoint | None:
-        for theirs in (folder, folder.parent) if folder.name == OWN_FOLDER else (folder,):
-            if (theirs / POINTER_FILE).is_file():
+        places = [folder]
+        if folder.name == OWN_FOLDER:  # memdet writes inside a folder that detectron2 has trained in
+            places.append(folder.parent)
+        for place in places:
+            if (place / POINTER_FILE).is_file():
                 from memdet.memory.trace.skipping import build_weightless
 
-                return their_last_checkpoint(theirs, self.config.optimizer, build_weightless(self.build_model))
+                return last_detectron2_checkpoint(place, self.config.optimizer, build_weightless(self.build_model))
         return None
 
     def caveats(self, model: Trainable) -> list[str]:
@@ -111,7 +125,8 @@ class Detectron2Job(Job):
         if self._costliest_mapped:
             notes.append(f"Its mapper is its own, so plans go by the costliest of {worst_case.TRIED_IMAGES} images.")
         elif not self._largest_size:
-            notes.append("Its mapper's largest image is not known, so plans take {}x{}.".format(*worst_case.USUAL_SIZE))
+            short, long = worst_case.USUAL_SIZE
+            notes.append(f"Its mapper's largest image is not known, so plans take {short}x{long}.")
         return notes
 
     def batches(
@@ -123,7 +138,9 @@ class Detectron2Job(Job):
                 f"detectron2's loader gives every GPU the same share, so dataloader.train.total_batch_size "
                 f"({settings.total_batch_size}) must be a multiple of --num-gpus ({world_size})."
             )
-        workers = choose_workers(device.type, world_size) if settings.num_workers is None else settings.num_workers
+        workers = settings.num_workers
+        if workers is None:
+            workers = choose_workers(device.type, world_size)
         return loaders.train_batches(self.config, self._dataset, settings.seed, start_step, self.comm, workers)
 
     def validate(self, model: Trainable, execution: Execution, on_image: Callable[[int], object]) -> Validation:
@@ -148,8 +165,11 @@ class Detectron2Job(Job):
     def on_training_images(self) -> frozenset[str]:
         if self._data:
             return self._data.on_training_images
-        trained, scored = (set(loaders.dataset_names(self.config, split)) for split in ("train", "test"))
-        return frozenset({"val"} if scored and scored <= trained else ())
+        trained = set(loaders.dataset_names(self.config, "train"))
+        scored = set(loaders.dataset_names(self.config, "test"))
+        if scored and scored <= trained:
+            return frozenset({"val"})
+        return frozenset()
 
     def _score(
         self,
@@ -181,40 +201,56 @@ class Detectron2Job(Job):
             return [Mapped(self._costliest_mapped)] * count
         short, long = self._largest_size or worst_case.USUAL_SIZE
         # Without grouping, an upright image and a wide one can share a pass, which pads both to a square.
-        mixed = count > 1 and not self.config.dataloader.train.get("aspect_ratio_grouping", True)
-        size = round((long if mixed else short) * shares[0]), round(long * shares[1])
-        return [Mapped(worst_case.worst_inputs(self._mapper, self.config.model, size, max(self.objects, 1)))] * count
+        if count > 1 and not self.config.dataloader.train.get("aspect_ratio_grouping", True):
+            short = long
+        size = round(short * shares[0]), round(long * shares[1])
+        inputs = worst_case.worst_inputs(self._mapper, self.config.model, size, max(self.objects, 1))
+        return [Mapped(inputs)] * count
 
     def worst_evaluation(self, model: Trainable, execution: Execution) -> None:
         assert isinstance(model, Adapter)
         if not self._has_evaluator:
             return
-        size = (
-            worst_case.largest_size(loaders.build(self.config, "dataloader.test.mapper"), []) or worst_case.USUAL_SIZE
-        )
+        mapper = loaders.build(self.config, "dataloader.test.mapper")
+        size = worst_case.largest_size(mapper, []) or worst_case.USUAL_SIZE
         inputs = worst_case.worst_inputs(None, self.config.model, size, 0)
-        # Their decoding of keypoints checks values, which a trace does not compute. What came before it is counted.
+        unlabelled = {name: inputs[name] for name in ("image", "height", "width")}
+        # Decoding keypoints checks values, which a trace does not compute. What came before it is counted.
         with suppress(AssertionError):
-            model.eval().predict([{name: inputs[name] for name in ("image", "height", "width")}], execution)
+            model.eval().predict([unlabelled], execution)
         model.train()
 
     def summary(self) -> dict[str, str]:
-        train, test = (" + ".join(loaders.dataset_names(self.config, split)) for split in ("train", "test"))
-        data = f"{train or 'its own'} to train on, {(test or 'its own') if self._has_evaluator else 'none'} to validate"
-        if self._data:
-            data = self._data.describe()
-        savings = f", with {', '.join(self._savings)}" if self._savings else ""
+        model = f"{self.name} on detectron2 {detectron2.__version__}"
+        if self._savings:
+            model += f", with {', '.join(self._savings)}"
+        classes = ", ".join(self.classes[:MOST_CLASSES_SHOWN])
+        if len(self.classes) > MOST_CLASSES_SHOWN:
+            classes += ", ..."
         return {
-            "model": f"{self.name} on detectron2 {detectron2.__version__}{savings}",
-            "data": data,
-            "classes": f"{len(self.classes)}: {', '.join(self.classes[:8])}{', ...' if len(self.classes) > 8 else ''}",
+            "model": model,
+            "data": self._describe_data(),
+            "classes": f"{len(self.classes)}: {classes}",
             "length": f"{self.settings.max_iter} steps",
         }
 
+    def _describe_data(self) -> str:
+        if self._data:
+            return self._data.describe()
+        train = " + ".join(loaders.dataset_names(self.config, "train")) or "its own"
+        test = " + ".join(loaders.dataset_names(self.config, "test")) or "its own"
+        if not self._has_evaluator:
+            test = "none"
+        return f"{train} to train on, {test} to validate"
+
     def describe(self, samples: list[Mapped]) -> str:
         inputs = max((sample.inputs for sample in samples), key=worst_case.cost)
-        size = "{2}x{1}, ".format(*inputs["image"].shape) if "image" in inputs else ""
-        return f"{inputs.get('file_name', 'the worst possible image')} ({size}{worst_case.cost(inputs)[1]} objects)"
+        name = inputs.get("file_name", "the worst possible image")
+        _, objects = worst_case.cost(inputs)
+        if "image" not in inputs:
+            return f"{name} ({objects} objects)"
+        height, width = inputs["image"].shape[1:3]
+        return f"{name} ({width}x{height}, {objects} objects)"
 
     def save_weights(self, model: Trainable, path: Path) -> None:
         super().save_weights(model, path)
@@ -238,7 +274,10 @@ class Detectron2Job(Job):
 
     @property
     def _records(self) -> Sequence[dict[str, Any]]:
-        return self._dataset if isinstance(self._dataset, list) else []
+        """The training records, or none if the dataset is an object of the user's own."""
+        if isinstance(self._dataset, list):
+            return self._dataset
+        return []
 
     @cached_property
     def _mapper(self) -> Any:
@@ -268,20 +307,22 @@ class Detectron2Job(Job):
 
 
 def _holds_finite_result(output: Any) -> bool:
-    """Their heads drop what is not finite, so broken weights look like sound ones that find nothing."""
+    """detectron2's heads drop what is not finite, so broken weights look like sound ones that find nothing."""
     if isinstance(output, Instances):
         return _holds_finite_result(output.get_fields())
-    if isinstance(output, dict | list | tuple):
-        return any(map(_holds_finite_result, output.values() if isinstance(output, dict) else output))
+    if isinstance(output, dict):
+        return _holds_finite_result(list(output.values()))
+    if isinstance(output, list | tuple):
+        return any(map(_holds_finite_result, output))
     is_real = isinstance(output, torch.Tensor) and output.is_floating_point()
     return is_real and output.numel() > 0 and bool(output.isfinite().all())
 
 
 def _as_sample(inputs: dict[str, Any], image_format: str) -> Sample:
-    image, truth = inputs["image"].to(torch.uint8), inputs["instances"]
-    image = image.flip(0) if image_format == "BGR" else image
-    return Sample(
-        image,
-        structures.Instances(truth.gt_boxes.tensor[:, :4], truth.gt_classes),
-        file_name=str(inputs.get("file_name", "")),
-    )
+    """Turn a mapped image into what the report draws."""
+    image = inputs["image"].to(torch.uint8)
+    if image_format == "BGR":
+        image = image.flip(0)
+    targets = inputs["instances"]
+    instances = structures.Instances(targets.gt_boxes.tensor[:, :4], targets.gt_classes)
+    return Sample(image, instances, file_name=str(inputs.get("file_name", "")))

@@ -17,12 +17,13 @@ BRIGHTEST_8_BIT = 255
 
 def flip_axes(transforms: Any) -> set[str]:
     """Return the axes along which a mapper flips. `transforms` is its list of lazy calls, as plain data."""
-    flips = filter(_is_flip, transforms) if isinstance(transforms, list) else ()
-    return {"vertical" if flip.get("vertical") else "horizontal" for flip in flips}
+    if not isinstance(transforms, list):
+        return set()
+    return {_axis_of(transform) for transform in transforms if _is_flip(transform)}
 
 
 def class_changing_flips(config: DictConfig, classes: Sequence[str]) -> list[Change]:
-    """Their mapper cannot swap classes, so a flip is taken out if the names show that it would have to."""
+    """detectron2's mapper cannot swap classes, so a flip is taken out if the names show that it would have to."""
     transforms = OmegaConf.select(config, AUGMENTATIONS)
     if not OmegaConf.is_list(transforms):
         return []
@@ -30,7 +31,7 @@ def class_changing_flips(config: DictConfig, classes: Sequence[str]) -> list[Cha
     for index, transform in enumerate(to_plain(transforms)):
         if not _is_flip(transform):
             continue
-        (axis,) = flip_axes([transform])
+        axis = _axis_of(transform)
         sided = vertical_pairs(classes) if axis == "vertical" else horizontal_pairs(classes)
         if sided:
             reason = (
@@ -51,9 +52,14 @@ def refuse_clipped_pixels(config: DictConfig, levels: Any) -> None:
         )
 
 
+def _axis_of(flip: dict[str, Any]) -> str:
+    return "vertical" if flip.get("vertical") else "horizontal"
+
+
 def _is_flip(transform: Any) -> bool:
     return _calls(transform, "RandomFlip")
 
 
 def _calls(node: Any, name: str) -> bool:
+    """Say whether `node` is a lazy call, as plain data, of a class with this name."""
     return isinstance(node, dict) and str(node.get(TARGET)).rpartition(".")[2] == name

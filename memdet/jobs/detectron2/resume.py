@@ -18,7 +18,7 @@ POINTER_FILE = "last_checkpoint"  # holds the name of detectron2's newest checkp
 logger = logging.getLogger(__name__)
 
 
-def their_last_checkpoint(folder: Path, optimizer: DictConfig, model: nn.Module) -> Checkpoint:
+def last_detectron2_checkpoint(folder: Path, optimizer: DictConfig, model: nn.Module) -> Checkpoint:
     """Read detectron2's newest checkpoint in `folder` as one of memdet's. `model` gives only names and shapes."""
     path = folder / (folder / POINTER_FILE).read_text(encoding="utf-8").strip()
     way_out = f"To start a new run from its weights, leave out --resume and give --weights {path}"

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from memdet.config.draft import Change, Resolved
+from memdet.config.registered import require_arguments, require_storable
 from memdet.config.selection import Selection
 from memdet.config.settings import Settings
 from memdet.data.prepare import PreparedData
 from memdet.distributed.comm import ALONE, Communicator
 from memdet.jobs import flips
-from memdet.jobs.resolve import for_detectron2, from_data, from_run, from_user, from_weights
+from memdet.jobs.resolve import for_detectron2, from_backbone, from_data, from_run, from_user, from_weights
 from memdet.jobs.resolve.reading import DataReader, Purpose
 from memdet.jobs.resolve.start import starting_point
 from memdet.runs.folder import named_folder
@@ -45,6 +46,11 @@ def resolve(
     own_batch = draft.get(from_user.BATCH)
     from_user.apply_given(draft, given, is_record=start.record is not None)
     settings = draft.check()
+    if not draft.is_detectron2:
+        require_arguments(draft.config.model)
+        if purpose == "train":
+            require_storable(draft.config.model)
+    draft.apply(from_backbone.weights_and_statistics(draft))
     draft.apply(from_user.thawed_blocks(draft, settings))
     draft.apply(from_user.rate_and_length_for_batch(draft, own_batch))
 
@@ -62,6 +68,7 @@ def resolve(
 
     # 3. The model that the starting weights are for.
     draft.apply(comm.on_main(lambda: from_weights.changes(draft, resumed)))
+    draft.apply(from_backbone.thawed_blocks(draft))
 
     # 4. What a stored run has settled: the one that is resumed, or the one whose weights are scored.
     if resumed:

@@ -58,7 +58,7 @@ def to_resume(draft: Draft, run: StoredRun, own_batch: Any) -> list[Change]:
     record = run.record
     keys = _splitting(draft, record) | _earlier_ways(draft, record, is_its_own_data=True)
     if not draft.is_detectron2:
-        keys |= _reading(draft, record)
+        keys |= _reading(draft, record) | _micro_batch(draft, record)
         keys |= migrate.earlier_defaults(record.config, draft.get, _preset_default)
         keys |= migrate.rescaled_for_batch(record.config, draft.get, own_batch)
     keys = _unless_given(draft, keys) | _timed_length(draft, record)
@@ -116,6 +116,14 @@ def _reading(draft: Draft, record: RunDescription) -> dict[str, Any]:
     """Return how the run read its files, where this command leaves that open."""
     stored = record.setting("dataloader", "dataset")
     return {PREFIX + name: stored[name] for name in READING if name in stored and draft.get(PREFIX + name) == "auto"}
+
+
+def _micro_batch(draft: Draft, record: RunDescription) -> dict[str, Any]:
+    """It is part of the recipe if the model's gradient depends on it."""
+    key = "train.micro_batch_size"
+    if not record.depends_on_split or draft.get(key) != "auto":
+        return {}
+    return {key: record.value(key)}
 
 
 def _tiles(draft: Draft, record: RunDescription) -> dict[str, Any]:

@@ -9,9 +9,11 @@ from memdet.config.defaults import spec_of
 from memdet.config.draft import Change, Draft
 from memdet.config.lazy import target_of, to_plain
 from memdet.config.presets import ADDRESSES, PRESETS, SHORT_SIDE_RANGE, closest_preset
+from memdet.config.registered import constructor_defaults
 from memdet.jobs.resolve.from_run import StoredRun
 from memdet.models.pretrained.architecture import Architecture
 from memdet.models.pretrained.sources import KEYWORDS
+from memdet.models.registry import MODELS
 from memdet.runs.description import RunDescription
 from memdet.runs.weights import run_of
 
@@ -50,10 +52,10 @@ def _implied_keys(draft: Draft, weights: Any, run: RunDescription | None, file: 
         architecture = architecture_of(weights)
 
     keys = {}
-    if architecture:
+    is_for_another_backbone = architecture and architecture.is_backbone and model.get("backbone")
+    if architecture and not is_for_another_backbone:
         for key, value in _keys_for(architecture, draft, model).items():
-            is_left_out = key.startswith("model.") and key.removeprefix("model.") not in model
-            if key in draft.defaults or is_left_out:
+            if _is_open(draft, key, model):
                 keys[key] = value
     if "model.short_side" in keys:
         usual_short_side = (_argument_defaults(draft) | model)["short_side"]
@@ -63,18 +65,30 @@ def _implied_keys(draft: Draft, weights: Any, run: RunDescription | None, file: 
     return keys
 
 
+def _is_open(draft: Draft, key: str, model: Mapping[str, Any]) -> bool:
+    """Say whether nobody has set a key. Text cannot be marked as a default, so it is compared with the model's own."""
+    if key in draft.defaults:
+        return True
+    if not key.startswith("model.") or key in draft.explicit:
+        return False
+    name = key.removeprefix("model.")
+    if name not in model:
+        return True
+    return isinstance(model[name], str | None) and model[name] == _argument_defaults(draft).get(name)
+
+
 def _keys_for(architecture: Architecture, draft: Draft, model: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys in which the weights differ from the config, whose model has the arguments `model`."""
     model_class = target_of(draft.config.model)
     family = getattr(model_class, "family", "")
     preset = draft.name
     if preset not in PRESETS:  # a config that began as one
-        preset = closest_preset(family, model)
+        preset = closest_preset(family, model) or MODELS.name_of(model_class) or ""
 
     # Weights of another preset change no shape. They are then refused, rather than overrule the name that was given.
     wanted = dict(architecture.arguments) if architecture.fits(preset) else {}
     present = dict(model)
-    if architecture.is_backbone or PRESETS[architecture.preset] == family:
+    if architecture.is_backbone or PRESETS.get(architecture.preset) == family:
         wanted |= architecture.input_arguments
         defaults = _argument_defaults(draft)
         for name in architecture.input_arguments.keys() & defaults.keys():
@@ -87,7 +101,7 @@ def _keys_for(architecture: Architecture, draft: Draft, model: Mapping[str, Any]
             keys[key] = value
 
     # The same share of a deeper or a shallower ViT is frozen.
-    if keys.get("model.depth") and "model.depth" in draft.defaults and model_class.has_vit:
+    if keys.get("model.depth") and "model.depth" in draft.defaults and family and model_class.has_vit:
         frozen = draft.get("train.freeze_blocks")
         same_share = frozen * keys["model.depth"] // model["depth"]
         if same_share != frozen:
@@ -97,8 +111,10 @@ def _keys_for(architecture: Architecture, draft: Draft, model: Mapping[str, Any]
 
 def _argument_defaults(draft: Draft) -> dict[str, Any]:
     """Return what the model takes for the arguments that a config leaves out."""
-    spec = spec_of(target_of(draft.config.model))
-    return spec().plain() if spec else {}
+    cls = target_of(draft.config.model)
+    spec = spec_of(cls)
+    of_family = spec().plain() if spec else {}
+    return of_family | constructor_defaults(cls)
 
 
 def _training_sides(draft: Draft, factor: float, run: RunDescription | None) -> dict[str, Any]:

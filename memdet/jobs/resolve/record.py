@@ -26,9 +26,9 @@ from memdet.data.options import PREFIX
 from memdet.engine import schedule
 from memdet.engine.optimizer import parameter_groups
 from memdet.errors import ConfigError
-from memdet.models import model_class
 from memdet.runs.description import DETECTRON2_FAMILY, REFERENCES, RunDescription
 from memdet.runs.layout import CONFIG_FILE
+from memdet.runs.own_class import is_built_in, own_class_name, trained_class
 
 LOCAL_TRACKER = "tensorboard"  # it only writes into the run's folder
 WAY_OUT = "To resume or repeat it, give the --config-file that it was made from."
@@ -48,7 +48,10 @@ def stored_config(folder: Path, record: RunDescription, given: Collection[str] =
     _drop_what_the_user_must_name(record, given)
 
     config = as_config({})
-    calls = _allowed_calls(record.family)
+    model_class = trained_class(record, folder)
+    if own_class_name(record):  # its module may go by another name in this process
+        record.setting("model")[TARGET] = dotted_name(model_class)
+    calls = _allowed_calls(model_class)
     _rebuild(config, record.config, (), calls, file)
     with blaming(file):
         _check(config, calls, given)
@@ -92,14 +95,14 @@ def _drop_what_the_user_must_name(record: RunDescription, given: Collection[str]
         augmentation["extra"] = None
 
 
-def _allowed_calls(family: str) -> AllowedCalls:
+def _allowed_calls(model_class: type) -> AllowedCalls:
     """Return the only places at which a stored config calls anything, and what each of them may call."""
     schedules = []
     for name, function in inspect.getmembers(schedule, inspect.isfunction):
         if function.__module__ == schedule.__name__ and not name.startswith("_"):
             schedules.append(function)
     return {
-        ("model",): [model_class(family)],
+        ("model",): [model_class],
         ("dataloader", "train", "augmentation"): _subclasses_in(transforms, BaseAugmentation),
         ("optimizer",): _subclasses_in(torch.optim, torch.optim.Optimizer),
         ("optimizer", "params"): [parameter_groups],
@@ -123,6 +126,8 @@ def _rebuild(node: DictConfig, stored: Any, place: Place, calls: AllowedCalls, f
         if target not in [dotted_name(allowed) for allowed in calls[place]]:
             raise ConfigError(f"{file} names {target} as its {key}, which memdet does not run from there. {WAY_OUT}")
         node[TARGET] = target
+        if place == ("model",) and not is_built_in(calls[place][0]):
+            node[TARGET] = calls[place][0]  # the registered class itself, since a name would be imported
 
     depth = len(place)
     calls_below = [call for call in calls if len(call) > depth and call[:depth] == place]

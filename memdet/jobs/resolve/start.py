@@ -13,12 +13,13 @@ from memdet.config.completing import draft_of
 from memdet.config.draft import Change, Draft, writable_copy
 from memdet.config.files import load_config, run_registration
 from memdet.config.lazy import as_config, target_of
-from memdet.config.presets import load_preset, split_preset
+from memdet.config.presets import is_own_model, load_preset, split_preset
 from memdet.config.selection import Selection
 from memdet.errors import ConfigError, InputError
 from memdet.jobs.recommend import pick_preset
 from memdet.jobs.resolve.reading import SOURCE, DataReader
 from memdet.jobs.resolve.record import require_transform, stored_config
+from memdet.models.registry import MODELS
 from memdet.runs.description import RunDescription
 from memdet.runs.folder import named_folder
 from memdet.runs.layout import CONFIG_FILE, has_detectron2_config, holds_run
@@ -64,7 +65,10 @@ def _from_loaded_config(selection: Selection) -> Start:
         raise ConfigError("A loaded config goes without config_file and recipe.")
     loaded: Any = selection.preset
     config = writable_copy(loaded if isinstance(loaded, DictConfig) else as_config(loaded))
-    name = getattr(target_of(config.get("model")), "family", "config")
+    cls = target_of(config.get("model"))
+    name = "config"
+    if isinstance(cls, type):
+        name = MODELS.name_of(cls) or getattr(cls, "family", "") or name
     return Start(draft_of(name, config, name))
 
 
@@ -86,7 +90,7 @@ def _from_file(selection: Selection, given: Mapping[str, Any], reader: DataReade
 
 
 def _from_preset(preset: str, recipe: str | None, given: Mapping[str, Any]) -> Start:
-    name, tier = split_preset(preset)
+    name, tier = (preset, None) if is_own_model(preset) else split_preset(preset)
     gpu = given.get("train.gpu", tier)
     if tier and str(gpu).lower().removesuffix("gb") != tier:
         raise ConfigError(f"--preset {preset} means --gpu {tier}, but --gpu is {gpu}. Give only one.")
@@ -104,7 +108,9 @@ def _preset_for(given: Mapping[str, Any], reader: DataReader) -> str:
     """Pick a preset for the weights, or else for the machine. With no data to train on, it is the demo."""
     weights = str(given.get("train.init_checkpoint", "none"))
     architecture = architecture_of(weights)
-    if architecture and architecture.preset:
+    if given.get("model.backbone") and (architecture is None or architecture.is_backbone):
+        preset, reason = "vitdet_s", "model.backbone goes under ViTDet's heads"
+    elif architecture and architecture.preset:
         preset, reason = architecture.preset, f"it is the one that fits {weights}"
     elif SOURCE in given or reader.purpose == "plan":
         preset, reason = pick_preset(str(given.get("train.gpu", "auto")), str(given.get("train.device", "auto")))

@@ -1,24 +1,23 @@
-"""The least that a family needs: a detector in which each cell of a grid predicts one box."""
+"""A detector that overrides most of what a family can: each cell of a grid predicts one box."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from memdet.models.inputs import PATCH, normalised_batch
-from memdet.models.protocol import DetectionModel
-from memdet.structures import Instances
+import memdet
+
+CELL = 16
 
 
-class Toy(DetectionModel):
-    family = "toy"
-    predicts_masks = False
-    free_on_resume = DetectionModel.free_on_resume | {"box_weight"}
+class Toy(memdet.DetectionModel):
+    free_on_resume = memdet.DetectionModel.free_on_resume | {"box_weight"}
 
-    def __init__(self, num_classes, image_size, max_detections=10, width=8, box_weight=1.0, box_side=0.2):
+    def __init__(self, num_classes, image_size=64, max_detections=2, width=8, box_weight=1.0, box_side="auto"):
         super().__init__()
-        self._arguments = dict(num_classes=num_classes, image_size=image_size, max_detections=max_detections)
-        self._arguments |= dict(width=width, box_weight=box_weight, box_side=0.2 if box_side == "auto" else box_side)
-        self.patches, self.offset = nn.Conv2d(3, width, PATCH, PATCH), nn.Parameter(torch.zeros(width))
+        self.image_size, self.max_detections, self.box_weight = image_size, max_detections, box_weight
+        self.box_side = 0.2 if box_side == "auto" else box_side
+        self.patches = nn.Conv2d(3, width, CELL, CELL)
+        self.offset = nn.Parameter(torch.zeros(width))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 + num_classes))
 
     @classmethod
@@ -27,18 +26,11 @@ class Toy(DetectionModel):
             arguments["box_side"] = float(max(data.object_sides))
         return super().adapt_to(data, arguments, chosen)
 
-    @property
-    def arguments(self):
-        return dict(self._arguments)
-
     def input_size(self, height, width):
-        return self.largest_input()
-
-    def largest_input(self):
-        return (self._arguments["image_size"],) * 2
+        return self.image_size, self.image_size
 
     def recomputable(self):
-        return ["head"]
+        return ["cells"]
 
     def depth_of(self, parameter_name):
         return None if parameter_name.startswith("head") else 0
@@ -47,37 +39,35 @@ class Toy(DetectionModel):
         return super().no_weight_decay() | {"offset"}
 
     def batch_key(self, sample):
-        return sample.image.shape
-
-    def normalisers(self, samples):
-        return [len(samples)]
+        return sample.size
 
     def losses(self, samples, normalisers, execution):
+        all_boxes, all_logits = self._cells([sample.image for sample in samples], execution)
         total = 0
-        for sample, boxes, logits in zip(samples, *self._cells([s.image for s in samples], execution), strict=True):
-            distances, cells = torch.cdist(sample.instances.boxes.to(boxes), boxes, p=1).min(1)
-            wanted = torch.zeros_like(logits).index_put(
-                (cells, sample.instances.classes.to(cells)), logits.new_ones(())
-            )
+        for sample, boxes, logits in zip(samples, all_boxes, all_logits, strict=True):
+            objects = sample.instances.to(self.device)
+            distances, cells = torch.cdist(objects.boxes.to(boxes), boxes, p=1).min(1)
+            wanted = torch.zeros_like(logits).index_put((cells, objects.classes), logits.new_ones(()))
             total += F.binary_cross_entropy_with_logits(logits, wanted)
-            total += self._arguments["box_weight"] * distances.sum() / sample.image.shape[1]
+            total += self.box_weight * distances.sum() / sample.image.shape[1]
         return {"loss_toy": total / normalisers[0]}
 
-    @torch.no_grad()
     def detect(self, images, execution):
         found = []
         for boxes, logits in zip(*self._cells(images, execution), strict=True):
             scores, classes = logits.sigmoid().max(1)
-            scores, best = scores.topk(min(self._arguments["max_detections"], len(scores)))
-            found.append(Instances(boxes=boxes[best], classes=classes[best], scores=scores))
+            scores, best = scores.topk(min(self.max_detections, len(scores)))
+            found.append(memdet.Instances(boxes=boxes[best], classes=classes[best], scores=scores))
         return found
 
-    def load_pretrained(self, source, classes, may_reset=True):
-        raise NotImplementedError
-
     def _cells(self, images, execution):
-        pixels = normalised_batch(images, images[0].shape[1:], self.offset)
-        outputs = execution.run("head", self.head, self.patches(pixels).flatten(2).mT + self.offset).float()
+        """Return each cell's box, (B, cells, 4), and its logits, (B, cells, classes)."""
+        pixels = self.pixels(images)
+        tokens = self.patches(pixels).flatten(2).mT + self.offset
+        outputs = execution.run("cells", self.head, tokens).float()
         corners, sides = outputs[..., :4].sigmoid().split(2, -1)
-        boxes = torch.cat([corners / 2, corners / 2 + sides * self._arguments["box_side"]], -1)
+        boxes = torch.cat([corners / 2, corners / 2 + sides * self.box_side], -1)
         return boxes * pixels.shape[3], outputs[..., 4:]
+
+
+memdet.register_model("toy", Toy)

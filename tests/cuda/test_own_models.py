@@ -1,0 +1,25 @@
+"""Users' models on a card."""
+
+import pytest
+
+import memdet
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "fcos"])
+def test_a_torchvision_detector_trains_within_its_plan(name, data, tmp_path):
+    import json
+
+    import own_detectors  # noqa: F401
+    from run_checks import metrics
+
+    overrides = {"train.max_iter": 2, "train.log_period": 1, "dataloader.train.num_workers": 0}
+    run = memdet.train(
+        name, data=data, output=tmp_path, image_size=96, batch_size=2, device="cuda", overrides=overrides
+    )
+
+    plan = json.loads((run.folder / "plan.json").read_text(encoding="utf-8"))
+    peaks = [line["peak_memory_bytes"] for line in metrics(run.folder) if "peak_memory_bytes" in line]
+    assert 0.5 * plan["peak_allocated_bytes"] < max(peaks) <= plan["peak_allocated_bytes"]
+    assert "bbox/AP" in run.scores
