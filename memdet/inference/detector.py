@@ -26,6 +26,7 @@ from memdet.inference.inputs import ImageSource, Input, input_of, inputs_of
 from memdet.inference.onnx_model import OnnxModel
 from memdet.inference.predictor import ImageResult, Predictor, Source
 from memdet.inference.result import Result
+from memdet.inference.stream import Stream, is_stream
 from memdet.inference.tiles import tiling_for
 from memdet.memory.cards import installed_card
 from memdet.memory.limit import is_out_of_memory
@@ -145,7 +146,7 @@ class Detector:
 
     def predict_all(
         self,
-        images: ImageSource | Iterable[ImageSource],
+        images: ImageSource | Iterable[ImageSource] | Stream | int,
         threshold: float | None = None,
         *,
         batch_size: int | None = None,
@@ -154,9 +155,15 @@ class Detector:
         """Yield a result for each image, and each frame of a video, in order. Folders are searched to any depth.
 
         An image that cannot be read gives a result with an `error`, and the rest go on. A generator may be a live
-        camera, so it is read ahead only if a `batch_size` is given.
+        camera, so it is read ahead only if a `batch_size` is given. `images` may also be a camera's number or a
+        stream's address.
         """
-        batch_size = 1 if batch_size is None and isinstance(images, Iterator) else batch_size
+        if isinstance(images, str | int) and is_stream(images):
+            images = Stream(images)
+        if isinstance(images, Stream):
+            batch_size = 1  # a batch would wait for later frames
+        elif batch_size is None and isinstance(images, Iterator):
+            batch_size = 1
         for _, result in self._outcomes(inputs_of(images, self.pixel_rule), threshold, batch_size, classes):
             yield result
 
