@@ -22,6 +22,7 @@ COMMANDS = {
     "train": "train a detector; with no arguments, a short demo",
     "plan": "predict a run's GPU memory and time, and choose settings that fit",
     "check": "count a dataset and list its problems",
+    "convert": "write a dataset in another format, with its images and splits",
     "eval": "score a trained run",
     "compare": "show runs side by side: their scores, their time and the settings that differ",
     "audit": "rank the labels that a trained run suggests are wrong",

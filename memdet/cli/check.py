@@ -3,30 +3,17 @@
 import argparse
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from memdet.cli.selection import add_registration, add_val_data, know_registered_names
-from memdet.data.options import CHOICES, PREFIX, DatasetOptions
+from memdet.cli.dataset_options import OPTION_FLAGS, add_dataset_options, dataset_keys, dataset_sources
+from memdet.cli.selection import know_registered_names
+from memdet.data.options import DatasetOptions
 from memdet.data.problems import IMAGE_ERRORS, PROBLEMS_PAGE, Problem, by_kind, heading
-from memdet.errors import ConfigError, DataError, InputError
+from memdet.errors import DataError
 
 SHOWN_PER_KIND = 10
-# The keys of `dataloader.dataset` that have a flag of their own here, with the flag's help.
-OPTION_FLAGS = {
-    "format": "the format of the labels to read, if a folder holds several kinds",
-    "classes": "keep only some classes, as [cat,dog], or rename and drop them, as '{kitten: cat, bird: null}'",
-    "class_list": "the file that names the classes of YOLO labels or of masks, if several files disagree",
-    "splits": "take the splits from the names of folders or of label files, or use no splits",
-    "crowd": "read iscrowd=1 as ordinary objects, or as regions to ignore even if most objects have it",
-    "encoding": "the code page of label files that are not UTF-8, such as cp1251 or gbk",
-    "orientation": "whether the labels of a photo with an EXIF rotation were drawn on it upright, or as it is stored",
-    "levels": "for images of over 8 bits, the values that become black and white, as [LOW,HIGH]",
-    "bands": "the one or three bands or pages to use, counted from 0, as [2,1,0]",
-    "colours": "auto shows transparency and HDR as a viewer does, and stored takes the values as they are in the file",
-}
 SPLIT_ROWS = {
     "images": "images",
     "background_images": "  with no object",
@@ -38,17 +25,7 @@ SIZE_ROWS = {"image_width": "image width", "image_height": "image height", "obje
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "words",
-        metavar="DATA",
-        nargs="*",
-        help=f"a dataset's folder, label file, zip or name. Several are joined. KEY=VALUE sets a key of {PREFIX[:-1]}.",
-    )
-    parser.add_argument("--data", action="append", default=[], help="another way to give DATA, as in `memdet train`")
-    add_val_data(parser)
-    add_registration(parser)
-    for key, text in OPTION_FLAGS.items():
-        parser.add_argument(_flag(key), choices=CHOICES.get(key), help=text)
+    add_dataset_options(parser, OPTION_FLAGS)
     parser.add_argument(
         "--output",
         type=Path,
@@ -70,14 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
     from memdet.data.progress import waiting
     from memdet.data.splits.splitting import split_images
 
-    overrides = [word for word in arguments.words if _is_override(word)]
-    sources = [word for word in arguments.words if word not in overrides] + arguments.data
-    if not sources:
-        raise InputError("Name a dataset: memdet check DATA")
+    sources = dataset_sources(arguments, "check")
     know_registered_names(arguments)
     try:
         with waiting("Reading labels"):
-            dataset = read_dataset(sources, _options(arguments, overrides))
+            dataset = read_dataset(sources, DatasetOptions.of(dataset_keys(arguments, "check")))
     except DataError as error:
         if arguments.json:  # a program that reads the JSON gets the error in the usual shape
             source = " + ".join(sources)
@@ -108,32 +82,6 @@ def run(arguments: argparse.Namespace) -> int:
         most_shown = len(problems) if arguments.all else SHOWN_PER_KIND
         print(*_figures(summary), *_problems(problems, most_shown), *_verdict(summary, errors), sep="\n")
     return DataError.exit_status if errors else 0
-
-
-def _is_override(word: str) -> bool:
-    """Tell KEY=VALUE from a dataset, whose path may have an equals sign too."""
-    return bool(re.match(r"[\w.]+=", word)) and not os.path.exists(word)
-
-
-def _flag(key: str) -> str:
-    return f"--{key.removeprefix(PREFIX).replace('_', '-')}"
-
-
-def _options(arguments: argparse.Namespace, overrides: list[str]) -> DatasetOptions:
-    """Gather the dataset's keys from the flags and from KEY=VALUE."""
-    from memdet.config.overrides import parse_overrides
-
-    flags = vars(arguments)
-    keys = parse_overrides([f"{PREFIX}{key}={flags[key]}" for key in OPTION_FLAGS if flags[key] is not None])
-    if arguments.val_data:
-        keys |= parse_overrides({f"{PREFIX}val_data": arguments.val_data})
-    for key, value in parse_overrides(overrides).items():
-        if not key.startswith(PREFIX):
-            raise ConfigError(f"memdet check takes the keys that begin with '{PREFIX}', and not '{key}'.")
-        if key in keys and keys[key] != value:
-            raise ConfigError(f"{_flag(key)} and {key} set the same thing. Give only one.")
-        keys[key] = value
-    return DatasetOptions.of({key.removeprefix(PREFIX): value for key, value in keys.items()})
 
 
 def _figures(summary: dict[str, Any]) -> Iterator[str]:

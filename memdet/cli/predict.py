@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING
 
 from memdet.cli.run_options import add_prediction_options, add_run, is_override
 from memdet.cli.selection import know_registered_names
+from memdet.data.options import WRITTEN_FORMATS
 from memdet.errors import DataError, InputError
 
 if TYPE_CHECKING:
     from memdet.inference.detector import Detector
     from memdet.inference.result import Result
     from memdet.inference.stream import Stream
+
+DEFAULT_LABEL_FORMAT = "yolo-boxes"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threshold", metavar="T", type=_threshold, help="least score (default: the run's best F1)")
     parser.add_argument("--classes", metavar="A,B", action="append", help="keep only these classes")
-    parser.add_argument("--labels", metavar="DIR", type=Path, help="write YOLO labels here, to correct and train on")
+    parser.add_argument("--labels", metavar="DIR", type=Path, help="write labels here, to correct and train on")
+    parser.add_argument(
+        "--label-format",
+        metavar="FORMAT",
+        choices=WRITTEN_FORMATS,
+        help=f"the format for --labels: {', '.join(WRITTEN_FORMATS)} (default: {DEFAULT_LABEL_FORMAT})",
+    )
     parser.add_argument("--output", metavar="DIR", type=Path, help="write JSON, COCO results, a CSV and drawings here")
     parser.add_argument("--no-draw", action="store_true", help="with --output, leave out the drawings")
     parser.add_argument("--json", action="store_true", help="print the detections as JSON")
@@ -80,6 +89,8 @@ def run(arguments: argparse.Namespace) -> int:
     sources = [word for word in arguments.images if word not in overrides]
     if not sources:
         raise InputError("No image or folder is given.")
+    if arguments.label_format and not arguments.labels:
+        raise InputError("--label-format needs --labels DIR, which says where to write the labels.")
     drawn = None
     if arguments.output and not arguments.no_draw:
         drawn = arguments.output / DRAWN_FOLDER
@@ -98,8 +109,10 @@ def run(arguments: argparse.Namespace) -> int:
     with ExitStack() as stack:
         writers: list[Callable[[Result], None]] = []
         if arguments.labels:
-            labels = LabelFolder(arguments.labels, paths, detector.classes, overwrite=arguments.overwrite)
-            labels.require_own_names(input_files(paths, drawn, arguments.labels))
+            label_format = arguments.label_format or DEFAULT_LABEL_FORMAT
+            labels = LabelFolder(arguments.labels, paths, detector.classes, label_format, overwrite=arguments.overwrite)
+            if paths:
+                labels.require_own_names(input_files(paths, drawn, arguments.labels))
             writers.append(labels.add)
         if arguments.output:
             folder = OutputFolder(
@@ -113,12 +126,15 @@ def run(arguments: argparse.Namespace) -> int:
             writers.insert(0, _print)
 
         batch_size = arguments.batch_size or detector.predictor.default_batch_size
-        results = detector.predict_all(inputs, arguments.threshold, batch_size=batch_size, classes=classes)
+        results = detector.predict_all(
+            inputs, arguments.threshold, batch_size=batch_size, classes=classes, rate_doubt=bool(arguments.labels)
+        )
         tally = _write_all(results, writers, stream)
+        notes = labels.finish() if arguments.labels else []
 
     print(f"{tally.describe()} {_where_results_are(arguments)}", file=sys.stderr)
-    if arguments.labels and labels.kept:
-        print(f"{labels.kept} label files were there already, and stay. --overwrite replaces them.", file=sys.stderr)
+    for note in notes:
+        print(note, file=sys.stderr)
     return InputError.exit_status if tally.unreadable else 0
 
 

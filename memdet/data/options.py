@@ -34,6 +34,11 @@ def _without_repeats(names: list[str]) -> list[str]:
 
 
 Format = Literal["auto", "coco", "voc", "yolo", "dota", "labelme", "cvat", "labelstudio", "createml", "csv", "masks"]
+# The formats that memdet writes. `formats/registry.py` has each one's reader and writer, but is slow to import.
+WRITTEN_FORMATS = (
+    *("coco", "yolo", "yolo-boxes", "voc", "cvat", "labelstudio", "labelme"),
+    *("xanylabeling", "dota", "rolabelimg"),
+)
 
 Source = Annotated[str, Field(min_length=1)]
 Sources = Annotated[

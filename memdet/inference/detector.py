@@ -25,7 +25,7 @@ from memdet.execution import Execution
 from memdet.inference.inputs import ImageSource, Input, input_of, inputs_of
 from memdet.inference.onnx_model import OnnxModel
 from memdet.inference.predictor import ImageResult, Predictor, Source
-from memdet.inference.result import Result
+from memdet.inference.result import Result, doubt_of
 from memdet.inference.stream import Stream, is_stream
 from memdet.inference.tiles import tiling_for
 from memdet.memory.cards import installed_card
@@ -45,6 +45,7 @@ Classes = str | int | Iterable[str | int]  # names, or indices
 
 # The arguments that only choose among what a model finds. A family has those that apply to it.
 TEST_TIME_ARGUMENTS = ("score_threshold", "nms_threshold", "max_detections", "pre_nms_topk", "post_nms_topk")
+NEAR_MISS_SHARE = 0.25  # of the threshold; a lower score does not count towards an image's doubt
 FAR_LARGER = 3  # times the training images' longer side
 
 logger = logging.getLogger(__name__)
@@ -151,12 +152,13 @@ class Detector:
         *,
         batch_size: int | None = None,
         classes: Classes | None = None,
+        rate_doubt: bool = False,
     ) -> Iterator[Result]:
         """Yield a result for each image, and each frame of a video, in order. Folders are searched to any depth.
 
         An image that cannot be read gives a result with an `error`, and the rest go on. A generator may be a live
         camera, so it is read ahead only if a `batch_size` is given. `images` may also be a camera's number or a
-        stream's address.
+        stream's address. With `rate_doubt`, each result has its `doubt`, for which near misses count too.
         """
         if isinstance(images, str | int) and is_stream(images):
             images = Stream(images)
@@ -164,7 +166,8 @@ class Detector:
             batch_size = 1  # a batch would wait for later frames
         elif batch_size is None and isinstance(images, Iterator):
             batch_size = 1
-        for _, result in self._outcomes(inputs_of(images, self.pixel_rule), threshold, batch_size, classes):
+        inputs = inputs_of(images, self.pixel_rule)
+        for _, result in self._outcomes(inputs, threshold, batch_size, classes, rate_doubt):
             yield result
 
     def warn_if_huge(self, outcome: ImageResult) -> None:
@@ -199,7 +202,12 @@ class Detector:
         return ids
 
     def _outcomes(
-        self, inputs: Iterable[Input], threshold: float | None, batch_size: int | None, classes: Classes | None
+        self,
+        inputs: Iterable[Input],
+        threshold: float | None,
+        batch_size: int | None,
+        classes: Classes | None,
+        rate_doubt: bool = False,
     ) -> Iterator[tuple[ImageResult, Result]]:
         kept, origins = None if classes is None else self.class_ids(classes), deque[Any]()
 
@@ -208,12 +216,18 @@ class Detector:
                 origins.append(origin)
                 yield file, read
 
+        threshold = self._checked(threshold)
+        lowest_score = NEAR_MISS_SHARE * threshold if rate_doubt else threshold
         with explaining_memory():
-            for outcome in self.predictor.run(sources(), batch_size, self._checked(threshold)):
+            for outcome in self.predictor.run(sources(), batch_size, lowest_score):
                 self.warn_if_huge(outcome)
                 result = Result.of(outcome, self.classes, self.pixel_rule)
                 if kept is not None:
                     result = replace(result, detections=tuple(item for item in result if item.class_id in kept))
+                if rate_doubt:
+                    doubt = doubt_of((item.score, threshold) for item in result)
+                    above = tuple(item for item in result if item.score >= threshold)
+                    result = replace(result, detections=above, doubt=doubt)
                 yield outcome, result.found_in(origins.popleft())
 
     def _checked(self, threshold: float | None) -> float:

@@ -4,7 +4,7 @@ import base64
 import html
 import io
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -72,6 +72,7 @@ class Result:
     frame: int | None = None  # in a video or an animation, from 0
     time: float | None = None  # seconds since the video's first frame
     oriented: bool = field(default=False, repr=False)  # whether the model gives corners, even if it found nothing
+    doubt: float | None = field(default=None, repr=False)  # how unsure the model is, from 0 to 1, if that was asked
 
     # The frame's Clip, or a weak reference to the image in memory. It is no field, so a result stays plain data.
     _origin = None
@@ -255,3 +256,14 @@ class _Crops(Sequence[MaskCrop | None]):
 
     def __getitem__(self, index: Any) -> Any:
         return segmentation_to_crop(self._result.detections[index].mask, self._result.height, self._result.width)
+
+
+def doubt_of(scores_and_thresholds: Iterable[tuple[float, float]]) -> float:
+    """Rate an image by its closest call: 1 if a score lies on its threshold, falling to 0 as scores reach 0 or 1."""
+    doubt = 0.0
+    for score, threshold in scores_and_thresholds:
+        if score < threshold:
+            doubt = max(doubt, score / threshold)
+        elif score < 1:
+            doubt = max(doubt, (1 - score) / (1 - threshold))
+    return doubt

@@ -1,13 +1,17 @@
+import csv
 import os
 
 import numpy as np
+import pycocotools.mask
 import pytest
 from clips import clip
 from PIL import ExifTags, Image
 from saved_runs import photo, saved_run
+from scipy.ndimage import binary_dilation, binary_erosion
 
 import memdet
 from memdet.cli import main
+from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
 from memdet.errors import DataError
 
 NAMES = ["red cell", "7", "犬"]
@@ -106,3 +110,57 @@ def test_an_animation_and_a_still_of_the_same_name_are_both_labelled(run, tmp_pa
     red.save(tmp_path / "a.gif", save_all=True, append_images=[blue])
     assert predict(run, tmp_path, "--labels", tmp_path / "labels") == 0
     assert {path.stem for path in tmp_path.glob("labels/a*.txt")} == {"a", "a_gif_000000", "a_gif_000001"}
+
+
+@pytest.fixture(scope="module")
+def run_with_masks(tmp_path_factory):
+    return saved_run(tmp_path_factory.mktemp("masks"), classes=NAMES, depth=2, max_detections=4)
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo", "voc", "cvat", "labelstudio", "labelme"])
+def test_every_format_gives_back_the_masks_of_photos_and_frames(run_with_masks, tmp_path, format):
+    images = tmp_path / "new" / "images"
+    photo(images / "one" / "a 1.png"), photo(images / "two" / "a 1.png", 90, 70, seed=1)
+    clip(images / "z" / "b.mp4", times=[0])
+    labels = tmp_path / "new" / "labels"
+    assert predict(run_with_masks, images, "--labels", labels, "--label-format", format) == 0
+    if format == "labelstudio":  # a person submits each prediction as it is
+        tasks = (labels / "tasks.json").read_text(encoding="utf-8")
+        (labels / "tasks.json").write_text(tasks.replace('"predictions"', '"annotations"'), encoding="utf-8")
+
+    dataset = memdet.load_dataset(tmp_path / "new")
+    results = memdet.Detector.load(run_with_masks).predict_all(images, 0.1)
+    for record, result in zip(dataset.splits["train"], results, strict=True):
+        assert os.path.isfile(record["file_name"]) and record["width"] == result.width
+        assert [dataset.classes[item["category_id"]] for item in record["annotations"]] == result.labels != []
+        for item, detection in zip(record["annotations"], result, strict=True):
+            expected = detection.mask_pixels()
+            if expected.any():
+                crop = segmentation_to_crop(item["segmentation"], *expected.shape)
+                found = pycocotools.mask.decode(crop_to_rle(crop, *expected.shape)) > 0
+                outline = binary_dilation(expected) ^ binary_erosion(expected)
+                assert (found == expected)[~outline].all()
+
+
+def test_a_file_of_many_images_labels_is_refused_before_any_work_unless_overwritten(run, tmp_path, capsys):
+    words = run, photo(tmp_path / "a.png"), "--labels", tmp_path, "--label-format", "cvat"
+    (tmp_path / "annotations.xml").write_bytes(b"mine")
+    assert predict(*words) == 2
+    assert "may hold labels that someone has corrected" in capsys.readouterr().err
+    assert (tmp_path / "annotations.xml").read_bytes() == b"mine"
+    assert predict(*words, "--overwrite") == 0
+    assert memdet.load_dataset(tmp_path).format == "cvat"
+
+
+def test_the_images_with_a_score_nearest_to_the_threshold_on_either_side_come_first(run, tmp_path):
+    names = [photo(tmp_path / f"={seed}.png", seed=seed).name for seed in range(4)]
+    detector = memdet.Detector.load(run)
+    scores = [detector(tmp_path / name, 0).scores.astype(float) for name in names]
+    threshold = max(each.max() for each in scores) + 1e-4  # so that every detection is a near miss
+    assert main(["predict", str(run), str(tmp_path), "--labels", str(tmp_path), f"--threshold={threshold}"]) == 0
+
+    with (tmp_path / "review.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    order = np.argsort([-each.max() for each in scores])
+    assert [row["image"] for row in rows] == [f"'{names[index]}" for index in order]
+    assert (rows[0]["doubt"], rows[0]["objects"]) == ("1.000", "0")

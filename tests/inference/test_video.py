@@ -56,7 +56,7 @@ def test_a_frame_is_shown_in_the_runs_bands_and_saved_for_labelling_in_all(run, 
 
     np.testing.assert_array_equal(result.scores, detector(pixels[..., 1], 0).scores)
     np.testing.assert_array_equal(result.image(), pixels[..., [1, 1, 1]])
-    LabelFolder(tmp_path, [path], green.classes).add(result)
+    LabelFolder(tmp_path, [path], green.classes, "yolo").add(result)
     assert gap(read_image(tmp_path / "a_mp4_000000.jpg"), pixels) < CODEC_LOSS
 
 

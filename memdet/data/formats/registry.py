@@ -1,20 +1,29 @@
-"""The table of all formats."""
+"""The tables of the formats that memdet reads, and of those that it writes."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from memdet.data.formats import createml
 from memdet.data.formats.coco import reader as coco
+from memdet.data.formats.coco.writer import CocoWriter
 from memdet.data.formats.cvat import reader as cvat
+from memdet.data.formats.cvat.writer import CvatWriter
 from memdet.data.formats.dota import reader as dota
+from memdet.data.formats.dota.writer import DotaWriter
 from memdet.data.formats.labelme import reader as labelme
+from memdet.data.formats.labelme.writer import LabelMeWriter, XAnyLabelingWriter
 from memdet.data.formats.labelstudio import reader as labelstudio
+from memdet.data.formats.labelstudio.writer import LabelStudioWriter
 from memdet.data.formats.masks import reader as masks
 from memdet.data.formats.shared.collector import Collector
 from memdet.data.formats.shared.tree import Tree
+from memdet.data.formats.shared.writing import Writer
 from memdet.data.formats.table import reader as table
 from memdet.data.formats.voc import reader as voc
+from memdet.data.formats.voc.writer import RoLabelImgWriter, VocWriter
 from memdet.data.formats.yolo import reader as yolo
+from memdet.data.formats.yolo.writer import YoloBoxWriter, YoloWriter
+from memdet.errors import InputError
 
 
 class Reader(Protocol):
@@ -56,3 +65,23 @@ FORMATS = {
     "csv": Format("CSV tables", table, (*table.SUFFIXES, ".txt"), usual_suffixes=table.SUFFIXES, rank=2),
     "masks": Format("PNG masks", masks, (), rank=3),
 }
+
+# By the name that `convert --to` and `predict --label-format` take.
+WRITERS: dict[str, type[Writer]] = {
+    "coco": CocoWriter,
+    "yolo": YoloWriter,
+    "yolo-boxes": YoloBoxWriter,
+    "voc": VocWriter,
+    "cvat": CvatWriter,
+    "labelstudio": LabelStudioWriter,
+    "labelme": LabelMeWriter,
+    "xanylabeling": XAnyLabelingWriter,
+    "dota": DotaWriter,
+    "rolabelimg": RoLabelImgWriter,
+}
+
+
+def writer_for(name: str) -> type[Writer]:
+    if name not in WRITERS:
+        raise InputError(f"memdet cannot write the format {name!r}. It writes {', '.join(WRITERS)}.")
+    return WRITERS[name]

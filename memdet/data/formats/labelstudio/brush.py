@@ -11,8 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memdet.data.problems import LabelError
+from memdet.structures import MaskCrop
 
 CHANNELS = 4  # the last, alpha, says where the brush has painted
+VALUE_BITS = 8
+LENGTH_BITS = (3, 4, 8, 16)  # the sizes that Label Studio itself uses
 
 
 def decode_brush(encoded: list[Any], height: int, width: int) -> NDArray[np.bool_]:
@@ -24,6 +27,27 @@ def decode_brush(encoded: list[Any], height: int, width: int) -> NDArray[np.bool
     is_painted = np.array(values) > max(values, default=0) / 2  # the brush smooths its edges
     alphas_in_run = np.diff(np.array(ends) // CHANNELS)
     return np.repeat(is_painted, alphas_in_run).reshape(height, width)
+
+
+def encode_brush(crop: MaskCrop, height: int, width: int) -> list[int]:
+    """Return the stream's bytes for a mask that lies inside an image of this size."""
+    rows, columns = np.nonzero(np.diff(crop.pixels, axis=1, prepend=False, append=False))
+    changes = (rows + crop.top) * width + columns + crop.left  # counted along the image's rows
+    run_lengths = CHANNELS * np.diff(changes, prepend=0, append=height * width)
+
+    fields = [f"{CHANNELS * height * width:032b}", f"{VALUE_BITS - 1:05b}"]
+    fields += [f"{bits - 1:04b}" for bits in LENGTH_BITS]
+    longest_packet = 1 << LENGTH_BITS[-1]
+    for number, remaining in enumerate(run_lengths.tolist()):
+        value = 255 * (number % 2)
+        while remaining:
+            length = min(remaining, longest_packet)
+            size = next(size for size, bits in enumerate(LENGTH_BITS) if length <= 1 << bits)
+            fields.append(f"1{size:02b}{length - 1:0{LENGTH_BITS[size]}b}{value:0{VALUE_BITS}b}")
+            remaining -= length
+    digits = "".join(fields)
+    byte_count = len(digits) // 8 + 1
+    return list(int(digits.ljust(8 * byte_count, "0"), 2).to_bytes(byte_count, "big"))
 
 
 class _Bits:

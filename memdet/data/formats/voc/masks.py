@@ -51,19 +51,21 @@ class VocMasks:
         box_of_mask = _match(ious)
 
         drawings = list(drawings)
+        boxes_given_a_mask = []
         for mask, box in box_of_mask.items():
             drawn = drawings[box]
             if not drawn.shape.segmentation:
                 rle = crop_to_rle(found[mask].crop, image.height, image.width)
                 drawings[box] = replace(drawn, shape=replace(drawn.shape, segmentation=rle))
+                boxes_given_a_mask.append(box)
         if not self._has_names:
             return drawings
 
         # A region of a class that touches a box may be a part of that box's object. A numbered instance can be so
-        # only if the box has no mask yet.
+        # only if the box has not got its mask from another instance.
         may_own_more = np.ones(len(drawings), np.bool_)
         if self._objects.has_instances(files):
-            may_own_more[list(box_of_mask.values())] = False
+            may_own_more[boxes_given_a_mask] = False
         for mask, (name, crop) in enumerate(found):
             if mask not in box_of_mask and not ious[mask, may_own_more].any():
                 shape = Shape(crop.box, crop_to_rle(crop, image.height, image.width))

@@ -1,0 +1,1 @@
+"""Writing a whole dataset in another format: its labels, its images and its splits."""
