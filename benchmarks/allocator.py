@@ -59,15 +59,8 @@ def peaks(preset: str, overrides: dict[str, Any], with_values: bool = False) -> 
     from memdet.engine.logging import RunLog
     from memdet.memory.trace import release_cached_memory
     from memdet.memory.trace.skipping import build_weightless
-    from memdet.planner.driver import fit
     from memdet.planner.measure import run_as_planned
     from memdet.planner.tiers import preset_job
-
-    fits = []
-
-    def noting_fit(*arguments: Any) -> Any:
-        fits.append(fit(*arguments))
-        return fits[-1]
 
     def untouched_slab(_: HostMemory, size_bytes: int, dtype: torch.dtype) -> torch.Tensor:
         """Zeroing offloaded state would take gigabytes of RAM, which a dry card never reads."""
@@ -81,9 +74,8 @@ def peaks(preset: str, overrides: dict[str, Any], with_values: bool = False) -> 
         model = job.build_model().to(device)
     else:
         model = build_weightless(job.build_model).to_empty(device=device)
-    with patch.object(setup, "fit", noting_fit), patch.object(HostMemory, "_pinned_slab", untouched_slab):
-        state = setup.build_state(job, model, RunLog(ALONE))
-    plan = fits[0].plan
+    with patch.object(HostMemory, "_pinned_slab", untouched_slab):
+        state, plan = setup.build_state(job, model, RunLog(ALONE))
     if plan is None:
         raise SystemExit(f"{preset} could not be planned. `memdet plan --preset {preset}` says why.")
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from memdet.api.compare import compare
     from memdet.api.estimate import estimate_memory, estimate_time
     from memdet.api.evaluate import evaluate
     from memdet.api.export import export
@@ -32,6 +33,7 @@ __all__ = [
     "ImageMasks",
     "Instances",
     "TorchvisionDetector",
+    "compare",
     "estimate_memory",
     "estimate_time",
     "evaluate",
@@ -56,6 +58,7 @@ _HOMES = {
     "ImageMasks": "structures",
     "Instances": "structures",
     "TorchvisionDetector": "models.from_torchvision",
+    "compare": "api.compare",
     "estimate_memory": "api.estimate",
     "estimate_time": "api.estimate",
     "evaluate": "api.evaluate",

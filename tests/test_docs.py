@@ -84,6 +84,14 @@ def test_the_python_example_and_the_config_example_run(workplace):
     assert main(["train", "--config-file", "mine.py"]) == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [0, 1], ids=["sweep", "folds"])
+def test_the_loops_that_end_in_compare_run(example, workplace, capsys):
+    exec(blocks("docs/choosing.md", ("python",))[example], {"__name__": "__main__"})
+    table = capsys.readouterr().out.rpartition("Settings that differ")[2]
+    assert ("optimizer.lr", "dataloader.dataset.source")[example] in table
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):

@@ -18,11 +18,11 @@ from torch import nn
 from memdet import __version__
 from memdet.api.estimate import estimate_memory
 from memdet.config.lazy import LazyCall
-from memdet.config.tiers import recommended_for
 from memdet.devices import ROCM_NOTE, choose_device, diagnose, driver_cards, training_target
 from memdet.engine.optimizer import build_optimizer, step_if
 from memdet.errors import MemdetError
 from memdet.execution import DTYPES, MemorySettings, OptimizerState
+from memdet.jobs.resolve.recommend import recommend
 from memdet.memory.cards import Card, installed_card, prefer_expandable_segments
 from memdet.models.vitdet import self_check
 from memdet.planner.budget import Budget
@@ -40,6 +40,7 @@ CPU = torch.device("cpu")
 CPU_LIMIT_BYTES = 4 * GIB  # far above what the small models take: it is what makes the meter count
 CPU_OVERRIDES = {"train.image_size": 128, "train.micro_batch_size": 2, "train.memory_limit": CPU_LIMIT_BYTES}
 CPU_ATTENTION = self_check.AttentionShape((8, 8), heads=2), self_check.AttentionShape((8, 8), 3, heads=2)
+VITDET_B_BUDGET_BYTES = 4 * 2**30  # from here it fits with its optimizer's state on the card
 LIBRARIES = ("torchvision", "transformers", "bitsandbytes", "triton", "triton-windows")
 # Of the distance that the weights moved. 8-bit moments are rounded by a few percent; a broken kernel is off by all.
 OPTIMIZER_TOLERANCE: dict[OptimizerState, float] = {"fp32": 1e-3, "host": 1e-3, "8bit": 0.2}
@@ -74,7 +75,7 @@ def examine(measuring: bool) -> Iterator[Part]:
     for state in OPTIMIZER_TOLERANCE:
         yield _attempt(f"optimizer with {state} state", partial(_optimizer, state, device))
     if card:
-        stepped_presets = (recommended_for(card.budget_bytes), "yolos_small")
+        stepped_presets = ("vitdet_b" if card.budget_bytes >= VITDET_B_BUDGET_BYTES else "vitdet_s", "yolos_small")
         offloaded_preset = "vitdet_b"
     else:
         stepped_presets = ("demo", "yolos_tiny")
@@ -158,7 +159,7 @@ def _card(card: Card, measuring: bool) -> Facts:
     yield "free memory", f"{format_size(card.free_bytes or 0)} of {format_size(card.total_bytes)}"
     yield "budget", f"{format_size(card.budget_bytes)} reserved, with a cap of {format_size(card.usable_bytes)}"
     yield "precision", "fp16, with loss scaling" if card.precision == "fp16" else card.precision
-    yield "recommended", f"--preset {recommended_for(card.budget_bytes)}"
+    yield "recommended", f"--preset {recommend(card).preset} for boxes; `memdet presets --data DATA` goes by your data"
     if torch.version.hip:
         yield "note", ROCM_NOTE
     if not measuring:  # or else attention has a part of its own

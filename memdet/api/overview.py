@@ -5,7 +5,8 @@ import torch
 from memdet.engine.job import Job
 from memdet.engine.state import TrainState
 from memdet.execution import MemorySettings
-from memdet.units import format_passes
+from memdet.planner.plan import Plan
+from memdet.units import format_duration, format_passes
 
 
 def settings_rows(job: Job, state: TrainState) -> dict[str, str]:
@@ -30,6 +31,13 @@ def settings_rows(job: Job, state: TrainState) -> dict[str, str]:
         place = "with the model" if train_step.ema.on_device else "in RAM"
         rows["EMA"] = f"decay {train_step.ema.decay}, kept {place}"
     return rows
+
+
+def time_rows(plan: Plan | None) -> dict[str, str]:
+    """Describe the predicted time, if there is one. The run says later what it has measured."""
+    if plan is None or plan.step_seconds is None or plan.total_seconds is None:
+        return {}
+    return {"predicted time": f"{plan.total_in_words}, at {format_duration(plan.step_seconds)} a step"}
 
 
 def _optimizer_state(memory: MemorySettings, shards: int) -> str:

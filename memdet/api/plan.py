@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from memdet.api.length import with_length
 from memdet.config.selection import PathOrName, Selection
 from memdet.config.settings import Settings
 from memdet.devices import ROCM_NOTE, find_device
@@ -23,7 +24,7 @@ from memdet.planner.plan import Plan
 from memdet.ram import usable_ram
 from memdet.units import GIB
 
-ASSUMED_GB = 12
+ASSUMED_CARD = Card("12 GB card", 12 * GIB)  # where none is named, and this machine has none
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def plan(
     overrides: Sequence[str] | Mapping[str, Any] = (),
     register: PathOrName | None = None,
     epochs: float | None = None,
+    hours: float | None = None,
     lr: float | None = None,
     image_size: int | None = None,
     device: str | None = None,
@@ -65,6 +67,7 @@ def plan(
         overrides=overrides,
         register=register,
         epochs=epochs,
+        hours=hours,
         lr=lr,
         image_size=image_size,
         device=device,
@@ -76,7 +79,7 @@ def plan(
         job = open_job(resolved, objects)
         job.plan_without_missing_data()
     found = make_plan(job, target_of_card(job.settings, budget.card), budget, ranks)
-    return replace(found, notes=[*collected.notes, *found.notes])
+    return replace(with_length(found, job), notes=[*collected.notes, *found.notes])
 
 
 def _budget(settings: Settings) -> Budget:
@@ -94,5 +97,7 @@ def _budget(settings: Settings) -> Budget:
         return Budget(settings.memory_limit_bytes, "train.memory_limit")
     if settings.device == "cpu":
         return Budget(usable_ram().free_bytes, "free RAM")
-    logger.info("No GPU was found, so this is for %d GB. Name a card with --gpu, or set train.device=cpu.", ASSUMED_GB)
-    return budget_of(settings, Card(f"{ASSUMED_GB} GB card", ASSUMED_GB * GIB))
+    logger.info(
+        "No GPU was found, so this is for a %s. Name another with --gpu, or give --device cpu.", ASSUMED_CARD.name
+    )
+    return budget_of(settings, ASSUMED_CARD)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -26,6 +26,7 @@ from memdet.execution import DeviceProfile
 from memdet.memory.limit import MemoryMeter
 from memdet.models.protocol import Trainable
 from memdet.planner.driver import fit
+from memdet.planner.plan import Plan
 from memdet.runs.checkpoints import Checkpoint
 from memdet.runs.migrate import was_given_8_bits
 
@@ -67,7 +68,7 @@ def build_model(job: Job, checkpoint: Checkpoint | None, training: bool) -> Trai
     return model
 
 
-def build_state(job: Job, model: Trainable, log: RunLog) -> TrainState:
+def build_state(job: Job, model: Trainable, log: RunLog) -> tuple[TrainState, Plan | None]:
     """Choose the memory settings, and build the optimizer and the step. Each rank plans for its own card."""
     comm, settings = job.comm, job.settings
     target = agreed_target(job, model)
@@ -75,8 +76,6 @@ def build_state(job: Job, model: Trainable, log: RunLog) -> TrainState:
     examine(job, model, target)
     folder = log.files.folder if log.files else None
     fitted = fit(job, model, target, folder, comm.world_size)
-    if log.files:
-        log.files.write_plan(asdict(fitted.plan) if fitted.plan else None)
 
     memory = fitted.memory
     shard = Shard(comm.rank, comm.world_size) if settings.shard_optimizer else WHOLE
@@ -100,7 +99,7 @@ def build_state(job: Job, model: Trainable, log: RunLog) -> TrainState:
     meter = MemoryMeter(model.device, fitted.limit_bytes, resident)
     recovery = Recovery(train_step, memory, meter, is_exact=not (job.caveats(model) or job.depends_on_split))
     recovery.keeps_micro_batch = job.keeps_micro_batch
-    return TrainState(recovery, memory)
+    return TrainState(recovery, memory), fitted.plan
 
 
 def try_worst_batch(job: Job, state: TrainState) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 from omegaconf import DictConfig
 
 from memdet.api import setup
+from memdet.api.length import with_length, with_timed_length
 from memdet.api.outside_code import keep_micro_batch
-from memdet.api.overview import settings_rows
+from memdet.api.overview import settings_rows, time_rows
+from memdet.api.pace import PaceReport
 from memdet.api.ranks import agreed_target, open_same_job
 from memdet.callbacks import Callbacks
 from memdet.config.lazy import instantiate, to_plain
@@ -72,6 +74,7 @@ def train(
     overrides: Sequence[str] | Mapping[str, Any] = (),
     register: PathOrName | None = None,
     epochs: float | None = None,
+    hours: float | None = None,
     lr: float | None = None,
     image_size: int | None = None,
     device: str | None = None,
@@ -102,6 +105,7 @@ def train(
         overrides=overrides,
         register=register,
         epochs=epochs,
+        hours=hours,
         lr=lr,
         image_size=image_size,
         device=device,
@@ -132,7 +136,7 @@ def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Commu
         device = setup.select_device(resolved.settings, comm)
         if comm.is_main:
             callbacks.items += Callbacks(instantiate(resolved.config.train.callbacks)).items
-        job = open_same_job(resolved, comm)
+        job = open_same_job(with_timed_length(resolved, comm, device), comm)
         comm.on_main(job.try_augmentation)
 
         # Where the run left off. Only the main rank has the checkpoint.
@@ -149,11 +153,18 @@ def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Commu
         # The model, the optimizer and the memory settings.
         setup.keep_8_bit_state(job, checkpoint)
         model = setup.build_model(job, checkpoint, training=True).to(device)
-        state = setup.build_state(job, model, log)
+        state, plan = setup.build_state(job, model, log)
+        if plan:
+            plan = with_length(plan, job)
+        if log.files:
+            log.files.write_plan(asdict(plan) if plan else None)
         if progress.steps:
             state.load_state_dict(checkpoint.content if checkpoint else {})
-        weights = _weights_source(job, checkpoint)
-        log_table({**job.summary(), "weights": weights, **settings_rows(job, state), "output": str(folder)})
+        if device.type != "cuda":  # a CPU may have borrowed the plan of a card, whose times are not its own
+            plan = None
+        rows = job.summary() | time_rows(plan) | {"weights": _weights_source(job, checkpoint)}
+        log_table(rows | settings_rows(job, state) | {"output": str(folder)})
+        callbacks.items.append(PaceReport(plan.step_time if plan else None))
         # Once a micro-batch is part of the recipe, recovery cannot lower it. So it is tried first, under any limit.
         if device.type == "cuda" or (job.depends_on_split and job.settings.memory_limit_bytes):
             setup.try_worst_batch(job, state)

@@ -1,92 +1,114 @@
 """`memdet presets`"""
 
 import argparse
-import logging
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import json
+import sys
+import textwrap
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from memdet.cli.selection import add_data, add_registration, add_val_data
 
 if TYPE_CHECKING:
-    from memdet.config.tiers import Tuned
+    from memdet.api.presets import Offer
+    from memdet.jobs.resolve.choices import Choice
 
-COLUMNS = "  {:<20}{:>8}{:>12}{:>11}{:>7}{:>13}{:>15}  {}"
-HEADING = "preset", "COCO AP", "parameters", "memory", "time", "micro-batch", "checkpointing", "in the host's RAM"
-FOOTER = (
-    "* recommended. AP is the authors'. Memory is reserved memory, predicted at each model's published input size.\n"
-    "Time is an image's arithmetic against the recommended model's, and is not measured; state on the host adds its\n"
-    "copying. `memdet plan --preset NAME --gpu G --data DATA` plans for your own card and images."
+HEADING = ("preset", "box AP", "mask AP", "masks", "epochs", "time", "GPU memory", "extra RAM", "licence")
+TEXT_COLUMNS = (0, 3, 8)
+UNKNOWN = "-"
+LINE_WIDTH = 100
+EXPLANATION = (
+    "AP is the authors' score on COCO, from 0 to 100. Time is that of a whole run at the preset's defaults, with "
+    "validation. Time and memory are predicted, and `memdet plan --preset NAME` predicts them more exactly. The "
+    "licence is that of the weights that a preset starts from."
 )
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu", metavar="G", help="a size in GB, a card's name, or auto; by default, every tier")
+    parser.add_argument(
+        "--gpu", metavar="G", default="auto", help="a card's name, its size in GB, or auto for this machine's (default)"
+    )
+    add_data(parser)
+    add_val_data(parser)
+    add_registration(parser)
+    parser.add_argument("--json", action="store_true", help="print only JSON: a list with an object for each preset")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from memdet.config.tiers import TIERS_GB
+    with redirect_stdout(sys.stderr):  # whatever a registration file or a library prints
+        from memdet.api.presets import offer_presets
 
-    tables = [_tier_table(size) for size in TIERS_GB] if arguments.gpu is None else _tables_for(arguments.gpu)
-    print(*tables, FOOTER, sep="\n\n")
+        offer = offer_presets(arguments.gpu, arguments.data, arguments.val_data, arguments.register)
+    if arguments.json:
+        print(json.dumps([_as_json(choice, offer) for choice in offer.choices], indent=2))
+    else:
+        print(describe(offer))
     return 0
 
 
-def _tables_for(gpu: str) -> list[str]:
-    from memdet.config.tiers import TIERS_GB, tier_within
-    from memdet.memory.catalog import budget_of_size, is_auto, read_card
+def describe(offer: "Offer") -> str:
+    from memdet.tables import format_table
+
+    preset, reason = offer.recommendation.preset, offer.recommendation.reason
+    rows = [HEADING, *(_row(choice, is_recommended=choice.name == preset) for choice in offer.choices)]
+    verdict = f"* {preset} is recommended, because {reason}. It is what training takes if you give no --preset."
+    paragraphs = [
+        textwrap.fill(_introduction(offer), LINE_WIDTH, break_long_words=False, break_on_hyphens=False),
+        format_table(rows, left=TEXT_COLUMNS),
+        textwrap.fill(verdict, LINE_WIDTH, break_on_hyphens=False),
+        textwrap.fill(EXPLANATION, LINE_WIDTH, break_on_hyphens=False),
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _introduction(offer: "Offer") -> str:
+    from memdet.jobs.resolve.choices import ASSUMED_TRAINING_IMAGES
+    from memdet.timing.installed import rates_of_card
     from memdet.units import format_size
 
-    if is_auto(gpu):
-        from memdet.memory.cards import installed_card  # which takes torch
-
-        if (card := installed_card()) is None:
-            return ["No GPU was found, so here is every tier.", *map(_tier_table, TIERS_GB)]
-        name, budget_bytes = card.name, card.idle_budget_bytes
+    card, rates = offer.card, rates_of_card(offer.card)
+    sentences = [f"A run may use {format_size(card.idle_budget_bytes)} of the {card.name}."]
+    if rates.stands_for:
+        sentences.append(f"Times are those of the {rates.name}.")
+    if offer.data:
+        sentences.append(f"The data is {offer.data.describe()}.")
     else:
-        name, size_bytes, _ = read_card(gpu)
-        budget_bytes = budget_of_size(size_bytes)
-    size_gb = tier_within(budget_bytes)
-    table = _tier_table(size_gb) if size_gb else _planned_table(gpu, budget_bytes)
-    return [f"{name} has a budget of {format_size(budget_bytes)}.", table]
+        sentences.append(f"The data is taken to be {ASSUMED_TRAINING_IMAGES:,} images with boxes; --data gives yours.")
+    return " ".join(sentences)
 
 
-def _tier_table(size_gb: int) -> str:
-    from memdet.config.tiers import load_tier
+def _row(choice: "Choice", is_recommended: bool) -> tuple[str, ...]:
+    from memdet.units import format_duration
 
-    tier = load_tier(size_gb)
-    return _table(f"{size_gb} GB tier: up to {tier.budget_gib:g} GiB reserved", tier.presets, tier.recommended)
+    time, memory, ram = UNKNOWN, UNKNOWN, ""
+    if choice.tuned and choice.fits:
+        memory = f"{choice.tuned.reserved_gib:.1f} GiB"
+        if choice.tuned.on_host:
+            ram = f"{choice.tuned.host_gib:.1f} GiB"
+        if choice.total_seconds is not None:
+            time = format_duration(choice.total_seconds)
+    return (
+        f"{choice.name} *" if is_recommended else choice.name,
+        _score(choice.box_ap),
+        _score(choice.mask_ap),
+        "yes" if choice.predicts_masks else "no",
+        f"{choice.epochs:g}",
+        time,
+        memory,
+        ram,
+        choice.licence or UNKNOWN,
+    )
 
 
-def _planned_table(gpu: str, budget_bytes: int) -> str:
-    from memdet.config.tiers import MODELS, recommended_for
-    from memdet.memory.cards import find_card
-    from memdet.planner.tiers import preset_costs, tune
-
-    logger.info("This card is below the smallest tier. Planning each model for it takes a minute or two, once.")
-    card = find_card(gpu)
-    assert card is not None
-    presets = {name: tune(preset_costs(name, card.target()), budget_bytes) for name in MODELS}
-    return _table(card.name, presets, recommended_for(budget_bytes))
+def _score(ap: float | None) -> str:
+    return UNKNOWN if ap is None else f"{ap:.1f}"
 
 
-def _table(title: str, presets: Mapping[str, "Tuned | None"], recommended: str) -> str:
-    from memdet.config.tiers import PUBLISHED_AP
-
-    lines, unit = [title, COLUMNS.format(*HEADING)], presets.get(recommended)
-    for name, tuned in presets.items():
-        if tuned is None:
-            lines.append(f"  {name:<20}does not fit")
-            continue
-        on_host = f"{tuned.on_host}: {tuned.host_gib} GiB, {tuned.transfer_seconds:.1f} s a step"
-        line = COLUMNS.format(
-            f"{name} *" if name == recommended else name,
-            PUBLISHED_AP.get(name, ""),
-            f"{tuned.million_parameters} M",
-            f"{tuned.reserved_gib:.1f} GiB",
-            f"{tuned.gflop_per_image / unit.gflop_per_image:.2f}" if unit else "",
-            tuned.micro_batch_size,
-            tuned.checkpointing,
-            on_host if tuned.on_host else "",
-        )
-        lines.append(line.rstrip())
-    return "\n".join(lines)
+def _as_json(choice: "Choice", offer: "Offer") -> dict[str, Any]:
+    fields = asdict(choice)
+    del fields["tuned"]
+    fields["reserved_gib"] = choice.tuned.reserved_gib if choice.tuned else None
+    fields["recommended"] = choice.name == offer.recommendation.preset
+    fields["reason"] = offer.recommendation.reason if fields["recommended"] else None
+    return fields

@@ -6,7 +6,7 @@ from typing import Any
 # The arguments of `memdet.train` and `memdet.plan` that these flags give.
 NAMES = (
     *("preset", "config_file", "recipe", "gpu", "data", "val_data", "register", "weights"),
-    *("batch_size", "micro_batch", "epochs", "lr", "image_size", "device", "overrides"),
+    *("batch_size", "micro_batch", "epochs", "hours", "lr", "image_size", "device", "overrides"),
 )
 
 
@@ -31,6 +31,9 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         "--weights", metavar="W", help="the weights to start from: coco, backbone, none, a Hub id, a path or a run"
     )
     parser.add_argument("--epochs", metavar="N", type=_number_or_word, help="how often to go over the training images")
+    parser.add_argument(
+        "--hours", metavar="H", type=float, help="choose the steps so that the run takes about this long"
+    )
     parser.add_argument("--lr", metavar="LR", type=float, help="the learning rate at its peak")
     parser.add_argument("--image-size", metavar="N", type=int, help="the long side of the model's input, in pixels")
     parser.add_argument("--device", metavar="D", help="where to train: auto (the default), cpu, cuda or cuda:N")

@@ -1,5 +1,6 @@
 """A run's record, its config.yaml: plain data, from which a model is rebuilt without running anyone's code."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -86,6 +87,15 @@ class RunDescription:
     def value(self, key: str) -> Any:
         """Return the value of a dotted key of that config, such as `train.seed`, or None if it has no such key."""
         return value_of(self.config, key)
+
+    def was_trained_on(self, source: Any) -> bool:
+        """`source` is a path, a name or a list of them, as `dataloader.dataset.source` takes it."""
+        return _places(source) == _places(self.value("dataloader.dataset.source"))
+
+
+def _places(source: Any) -> list[str]:
+    sources = source if isinstance(source, list) else [source]
+    return [os.path.abspath(os.path.expanduser(str(each))) for each in sources]
 
 
 def recorded_sections(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,10 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
+from typing import Any
 
+from memdet.errors import InputError
+from memdet.runs.description import RunDescription
 from memdet.runs.folder import RUNS
 from memdet.runs.layout import PROGRESS_FILE, WEIGHTS_FILES, checkpoints_in, has_detectron2_config, holds_run
 
@@ -14,9 +17,25 @@ MOST_LISTED = 10
 
 def stopped_runs() -> list[Path]:
     """Return the runs under output/ that did not reach their end, the latest first."""
+    return [folder for folder in _runs() if not _is_finished(folder)]
+
+
+def last_run_on(source: Any) -> Path | None:
+    """Return the latest of memdet's own runs under output/ that was trained on this data. A stopped one goes first."""
+    for folder in sorted(_runs(), key=_is_finished):
+        try:
+            record = RunDescription.read(folder)
+        except InputError:  # it is damaged, or is of a detectron2 config
+            continue
+        if record.was_trained_on(source):
+            return folder
+    return None
+
+
+def _runs() -> list[Path]:
+    """Return the runs under output/, the latest first."""
     runs = [folder for folder in RUNS.glob("*/") if holds_run(folder) and not has_detectron2_config(folder)]
-    stopped = [folder for folder in runs if not _is_finished(folder)]
-    return sorted(stopped, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    return sorted(runs, key=lambda folder: folder.stat().st_mtime, reverse=True)
 
 
 def how_to_resume(runs: list[Path]) -> str:

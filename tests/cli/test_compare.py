@@ -7,7 +7,6 @@ import tiny
 import yaml
 
 import memdet
-from memdet.api.compare import compare
 from memdet.cli import main
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -50,7 +49,7 @@ def test_json_has_each_runs_best_scores_and_only_the_settings_that_differ(runs, 
 def test_the_time_is_the_sum_of_the_logged_steps(runs):
     lines = map(json.loads, (runs[0].folder / "metrics.json").read_text(encoding="utf-8").splitlines())
     seconds = sum(line.get("time", 0) for line in lines)
-    assert compare(runs[:2]).runs[0].training_seconds == pytest.approx(seconds)
+    assert memdet.compare(runs[:2]).runs[0].training_seconds == pytest.approx(seconds)
 
 
 def test_runs_on_other_labels_or_other_images_are_warned_of(runs, tmp_path, capsys):
@@ -67,7 +66,7 @@ def test_runs_on_other_labels_or_other_images_are_warned_of(runs, tmp_path, caps
 
 
 def test_an_older_run_differs_only_in_what_it_did_otherwise(runs):
-    settings = compare([RELEASED / "yolos", runs[0]]).runs[0].settings
+    settings = memdet.compare([RELEASED / "yolos", runs[0]]).runs[0].settings
     assert settings["dataloader.train.one_shape"] is False
     assert not {"train.cuda_graphs", "train.hours", "model.pixel_mean", "train.output_dir"} & set(settings)
 
@@ -85,7 +84,7 @@ def test_a_run_with_only_its_log_shows_its_best_validation(runs, tmp_path):
     shutil.copy(runs[0].folder / "config.yaml", bare)
     lines = [{"iteration": step, "bbox/AP": score} for step, score in ((9, 20.0), (19, 35.0), (29, 30.0))]
     (bare / "metrics.json").write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
-    comparison = compare([bare, runs[0]])
+    comparison = memdet.compare([bare, runs[0]])
     assert (comparison.runs[0].best_step, comparison.runs[0].scores) == (20, {"bbox/AP": 35.0})
     assert "does not record which images" in comparison.warnings[0]
 

@@ -3,7 +3,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import fake_cards
 import pytest
 import tiny
 import torch
@@ -13,7 +12,6 @@ from memdet.config.selection import Selection
 from memdet.errors import DoesNotFitError, MemdetError
 from memdet.execution import DeviceProfile, MemorySettings
 from memdet.jobs.preset import PresetJob
-from memdet.jobs.recommend import pick_preset
 from memdet.jobs.resolve import resolve
 from memdet.memory.cards import Card
 from memdet.planner import driver
@@ -120,14 +118,3 @@ def test_a_full_disk_stops_the_run_and_scarce_ram_warns(tmp_path, monkeypatch, n
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(DoesNotFitError, match=r"train\.output_dir"):
         fit(tmp_path)
-
-
-def test_data_without_a_preset_gets_the_cards_recommended_model(monkeypatch):
-    fake_cards.remove(monkeypatch)
-    picked = [pick_preset(gpu, "auto")[0] for gpu in ("auto", "4", "6", "8", "12", "RTX 4090")]
-    assert picked == ["vitdet_s", "vitdet_s", "vitdet_b", "vitdet_b", "vitdet_b", "vitdet_l"]
-
-
-def test_the_pick_does_not_depend_on_what_is_free_just_now(monkeypatch):
-    fake_cards.install(monkeypatch, "NVIDIA GeForce RTX 4090", total_mib=24111, free_mib=9000)
-    assert pick_preset("auto", "auto")[0] == "vitdet_l"

@@ -3,12 +3,11 @@
 They hold even if the command names the run's preset or config file again, unless it sets them itself.
 """
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import ListConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from memdet.config.architecture import describing_file
 from memdet.config.defaults import QUERY_COUNTS
@@ -27,7 +26,9 @@ from memdet.runs.layout import CONFIG_FILE, checkpoints_in, has_detectron2_confi
 from memdet.runs.weights import run_of
 
 QUERY_KEYS = tuple(f"model.{name}" for name in QUERY_COUNTS)
-DERIVED_ONCE = ("optimizer.lr", "train.freeze_blocks", *QUERY_KEYS, *FLIP_KEYS)
+# These decide which weights a model has, so they follow the data only in a new training run.
+SHAPE_KEYS = (*QUERY_KEYS, "model.oriented")
+DERIVED_ONCE = ("optimizer.lr", "train.freeze_blocks", *SHAPE_KEYS, *FLIP_KEYS)
 # The dataset's keys that say which images are held out, and those that say how files are read.
 SPLITTING = ("val_data", "val_fraction")
 READING = ("levels", "bands", "orientation", "splits", "class_list", "encoding")
@@ -76,7 +77,7 @@ def to_score(draft: Draft) -> list[Change]:
     if record is None:
         return []
 
-    is_its_own_data = _places(draft.get(SOURCE)) == _places(record.value(SOURCE))
+    is_its_own_data = record.was_trained_on(to_plain(draft.get(SOURCE)))
     is_memdets_model = bool(record.arguments) and not draft.is_detectron2
     keys = {}
     if is_its_own_data:
@@ -86,6 +87,8 @@ def to_score(draft: Draft) -> list[Change]:
     keys = _unless_given(draft, keys)
     if is_memdets_model:
         keys |= _unless_given(draft, _reading(draft, record)) | _tiles(draft, record)
+        if "model.oriented" in draft.defaults:
+            keys["model.oriented"] = record.arguments.get("oriented", False)
     file = describing_file(weights)
     return [Change(key, value, f"{weights} was trained with this.", file=file) for key, value in keys.items()]
 
@@ -93,7 +96,7 @@ def to_score(draft: Draft) -> list[Change]:
 def close_keys(draft: Draft, resumed: StoredRun | None, purpose: Purpose) -> None:
     """Some keys follow the data only in a new training run. In any other, take them off the draft's defaults."""
     if resumed or purpose == "evaluate":
-        for key in QUERY_KEYS:
+        for key in SHAPE_KEYS:
             draft.defaults.pop(key, None)
     if resumed and draft.is_detectron2:
         flips_now = flip_axes(to_plain(draft.get(AUGMENTATIONS)))
@@ -170,8 +173,3 @@ def _preset_default(preset: str, key: str) -> Any:
 
 def _unless_given(draft: Draft, keys: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key not in draft.explicit}
-
-
-def _places(source: Any) -> list[str]:
-    sources = source if isinstance(source, list | ListConfig) else [source]
-    return [os.path.abspath(os.path.expanduser(str(each))) for each in sources]

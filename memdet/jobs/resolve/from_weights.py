@@ -17,7 +17,7 @@ from memdet.models.registry import MODELS
 from memdet.runs.description import RunDescription
 from memdet.runs.weights import run_of
 
-NOT_INHERITED = ("num_classes", "masks", *ADDRESSES)  # the first two follow the data
+NOT_INHERITED = ("num_classes", "masks", "oriented", *ADDRESSES)  # the first three follow the data
 AUGMENTATION = "dataloader.train.augmentation"
 
 logger = logging.getLogger(__name__)

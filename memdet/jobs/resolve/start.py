@@ -16,14 +16,14 @@ from memdet.config.lazy import as_config, target_of
 from memdet.config.presets import is_own_model, load_preset, split_preset
 from memdet.config.selection import Selection
 from memdet.errors import ConfigError, InputError
-from memdet.jobs.recommend import pick_preset
 from memdet.jobs.resolve.reading import SOURCE, DataReader
+from memdet.jobs.resolve.recommend import FOR_A_CPU, Recommendation, card_to_train_on, recommend
 from memdet.jobs.resolve.record import require_transform, stored_config
 from memdet.models.registry import MODELS
 from memdet.runs.description import RunDescription
 from memdet.runs.folder import named_folder
 from memdet.runs.layout import CONFIG_FILE, has_detectron2_config, holds_run
-from memdet.runs.stopped import how_to_resume, stopped_runs
+from memdet.runs.stopped import how_to_resume, last_run_on, stopped_runs
 
 OUTPUT = "train.output_dir"
 
@@ -48,13 +48,20 @@ def starting_point(selection: Selection, given: Mapping[str, Any], resume: bool,
         return _from_preset(selection.preset, selection.recipe, given)
 
     if resume and given.get(OUTPUT):
-        folder = Path(str(given[OUTPUT])).expanduser()
-        if reader.comm.on_main(lambda: holds_run(folder)):
-            return _from_record(folder, given, reader)
-        if SOURCE not in given and str(folder) != "auto":
-            raise InputError(f"There is no run in {folder} to resume. To start one there, give --preset or --data.")
+        output = Path(str(given[OUTPUT])).expanduser()
+        if reader.comm.on_main(lambda: holds_run(output)):
+            return _from_record(output, given, reader)
+        if SOURCE not in given and str(output) != "auto":
+            raise InputError(f"There is no run in {output} to resume. To start one there, give --preset or --data.")
 
-    preset = _preset_for(given, reader)
+    if resume and SOURCE in given and OUTPUT not in given:
+        folder = reader.comm.on_main(lambda: last_run_on(given[SOURCE]))
+        if folder:  # whatever preset is recommended today, or for this card
+            start = _from_record(folder, given, reader)
+            start.draft.apply([Change(OUTPUT, str(folder), f"The last run on this data is {folder}.", announce=True)])
+            return start
+
+    preset = _preset_for(given, selection.recipe, reader)
     if resume and SOURCE not in given and OUTPUT not in given:
         reader.comm.on_main(lambda: _require_only_run(named_folder(None, preset)))
     return _from_preset(preset, selection.recipe, given)
@@ -104,20 +111,26 @@ def _from_record(folder: Path, given: Mapping[str, Any], reader: DataReader) -> 
     return Start(draft, record)
 
 
-def _preset_for(given: Mapping[str, Any], reader: DataReader) -> str:
-    """Pick a preset for the weights, or else for the machine. With no data to train on, it is the demo."""
+def _preset_for(given: Mapping[str, Any], recipe: str | None, reader: DataReader) -> str:
+    """Pick a preset for the weights, or else for the card and the data. With no data to train on, it is the demo."""
     weights = str(given.get("train.init_checkpoint", "none"))
     architecture = architecture_of(weights)
-    if given.get("model.backbone") and (architecture is None or architecture.is_backbone):
-        preset, reason = "vitdet_s", "model.backbone goes under ViTDet's heads"
-    elif architecture and architecture.preset:
-        preset, reason = architecture.preset, f"it is the one that fits {weights}"
+    if architecture and architecture.preset:
+        picked = Recommendation(architecture.preset, f"it is the one that fits {weights}")
     elif SOURCE in given or reader.purpose == "plan":
-        preset, reason = pick_preset(str(given.get("train.gpu", "auto")), str(given.get("train.device", "auto")))
+        picked = _recommended(given, recipe, reader)
     else:
         return "demo"
-    logger.info("No --preset was given, so this is %s: %s.", preset, reason)
-    return preset
+    logger.info("No --preset was given, so this is %s: %s.", picked.preset, picked.reason)
+    return picked.preset
+
+
+def _recommended(given: Mapping[str, Any], recipe: str | None, reader: DataReader) -> Recommendation:
+    card = card_to_train_on(str(given.get("train.gpu", "auto")), str(given.get("train.device", "auto")))
+    if card is None:
+        return FOR_A_CPU
+    data = reader.for_given(given)
+    return reader.comm.on_main(lambda: recommend(card, data, given, recipe))  # the ranks' cards may differ
 
 
 def _require_only_run(folder: Path) -> None:
