@@ -105,14 +105,14 @@ def test_a_run_of_the_first_release_keeps_a_gain_for_each_image(tmp_path):
     assert detector(tmp_path / "a.png", threshold=0).detections == detector(flat, threshold=0).detections
 
 
-@pytest.mark.parametrize("levels", [[29_000, 29_510], "legacy"])
+@pytest.mark.parametrize("levels", [[29_000, 29_510], "bit-depth"])
 def test_a_repeated_command_resumes_by_the_stored_rule_though_the_data_has_changed(tmp_path, no_report, levels):
     write_data(tmp_path / "data")
     for path in (tmp_path / "data").rglob("*.tif"):
         tifffile.imwrite(path, FRAMES[0, ..., 0])
     keys = {"dataloader.dataset.format": "coco", "train.max_iter": 1}
     train(tmp_path, keys)
-    if levels == "legacy":
+    if levels == "bit-depth":
         stored = yaml.safe_load((tmp_path / "run/config.yaml").read_text(encoding="utf-8"))
         stored["dataloader"]["dataset"] = {"source": str(tmp_path / "data"), "format": "coco"}
         write(tmp_path / "run/config.yaml", yaml.safe_dump(stored))

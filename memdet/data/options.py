@@ -11,6 +11,8 @@ from memdet.errors import ConfigError
 from memdet.validation import Fraction, check_fields
 
 PREFIX = "dataloader.dataset."
+# What the word `legacy` stands for in each key that takes it.
+LEGACY_WORDS = {"levels": "bit-depth", "splits": "any-word", "class_list": "as-listed"}
 
 
 def _rising(bounds: list[float]) -> list[float]:
@@ -61,8 +63,8 @@ Encoding = Annotated[
 
 Range = Annotated[list[int | float], Field(min_length=2, max_length=2), AfterValidator(_rising)]
 Levels = Annotated[
-    Literal["auto", "per-image", "legacy"] | Range | Annotated[list[Range], Field(min_length=3, max_length=3)],
-    Field(description="[low, high], three such pairs, or auto, per-image or legacy"),
+    Literal["auto", "per-image", "bit-depth"] | Range | Annotated[list[Range], Field(min_length=3, max_length=3)],
+    Field(description="[low, high], three such pairs, or auto, per-image or bit-depth"),
 ]
 
 OneBand = Annotated[list[NonNegativeInt], Field(min_length=1, max_length=1)]
@@ -83,8 +85,8 @@ class DatasetOptions:
     group_copies: bool = True  # copies and a video's frames are held out together, and no copy in training is scored
     skip_bad_images: bool = False
     classes: Classes = None  # those to keep, or new names; None drops one
-    class_list: str = "auto"  # the file that names the classes of YOLO or of masks, where several disagree; or legacy
-    splits: Literal["auto", "folders", "files", "none", "legacy"] = "auto"  # whose names say an image's split
+    class_list: str = "auto"  # the file that names the classes of YOLO or of masks, where several disagree
+    splits: Literal["auto", "folders", "files", "none", "any-word"] = "auto"  # whose names say an image's split
     corners: Literal["auto", "always", "never"] = "auto"  # whether labels are read as oriented boxes
     dont_care: Literal["ignore", "class"] = "ignore"  # what the label DontCare means
     literal_labels: bool = False  # take each shape, row and name as it stands, with no repair
@@ -95,6 +97,9 @@ class DatasetOptions:
     colours: Literal["auto", "stored"] = "auto"  # transparency and HDR as a viewer shows them, or the stored values
 
     def __post_init__(self) -> None:
+        for name, word in LEGACY_WORDS.items():
+            if isinstance(getattr(self, name), str) and getattr(self, name) == "legacy":
+                object.__setattr__(self, name, word)
         check_fields(self, PREFIX)
 
     @classmethod

@@ -183,7 +183,7 @@ def _as_array(image: Tensor, rule: PixelRule) -> NDArray[Any]:
     if not image.is_floating_point():
         return image.numpy()
     image = image.float()
-    if rule.levels in ("auto", "legacy") and not rule.bands and image.numel():
+    if rule.levels in ("auto", "bit-depth") and not rule.bands and image.numel():
         low = float(image.min())
         if low < -OVERSHOOT:
             raise DataError(f"The tensor goes down to {low:.3g}. Is it normalised? Give it from 0 to 1, or as uint8.")

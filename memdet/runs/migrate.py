@@ -12,7 +12,7 @@ from typing import Any
 
 from memdet.data.augmentation.base import OPTIONAL_KEYS
 from memdet.data.images.reading import ImageError, read_header
-from memdet.data.options import DEFAULTS, PREFIX
+from memdet.data.options import DEFAULTS, LEGACY_WORDS, PREFIX
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
 
 AUGMENTATION = "dataloader.train.augmentation"
@@ -31,8 +31,6 @@ FORMAT_1_VALUES: dict[str, Any] = {
 }
 # Of those, the keys that hold only for the run's own data. Other data is read as its labels were meant.
 FOR_ITS_OWN_DATA = ("dataloader.dataset.literal_labels", *BEFORE_ORIENTED_BOXES)
-# How release 0.1.0 scaled deep pixels, found splits and named classes. Release 0.2.0 stored each of these as `legacy`.
-FIRST_RELEASE_RULES = {"levels": "legacy", "splits": "legacy", "class_list": "legacy"}
 # The defaults of vitdet_s that were tuned anew when it got model.class_pool.
 RETUNED_KEYS = ("optimizer.params.backbone_factor",)
 EARLIER_RFDETR_BATCH = 4
@@ -48,7 +46,7 @@ def upgrade_config(config: dict[str, Any], format_version: int, is_detectron2: b
         _add_format_1_values(config, only_dataset=is_detectron2)
         _keep_augmentation(_group(config, AUGMENTATION))
     if dataset and not is_detectron2:  # detectron2's own mapper reads the pixels
-        _name_first_release_rules(dataset, where_missing=FIRST_RELEASE_RULES)
+        _name_first_release_rules(dataset, where_missing=LEGACY_WORDS)
     if dataset:
         for key, value in BEFORE_ORIENTED_BOXES.items():
             dataset.setdefault(key.removeprefix(PREFIX), value)
@@ -65,7 +63,8 @@ def _add_format_1_values(config: dict[str, Any], only_dataset: bool) -> None:
 
 
 def _name_first_release_rules(dataset: dict[str, Any], where_missing: Collection[str]) -> None:
-    for name, rule in FIRST_RELEASE_RULES.items():
+    """Release 0.1.0 had no keys for its rules of pixels, splits and classes. Release 0.2.0 called them `legacy`."""
+    for name, rule in LEGACY_WORDS.items():
         is_unstated = name in where_missing and name not in dataset
         if is_unstated or dataset.get(name) == "legacy":
             dataset[name] = rule

@@ -16,7 +16,7 @@ from memdet.data.options import DatasetOptions
 Pixels = NDArray[np.uint8]
 Range = tuple[float, float]  # the values that become black and white
 
-BIT_DEPTH = "legacy"  # the value of `levels` under which each image is scaled by its own bit depth
+BIT_DEPTH = "bit-depth"  # the value of `levels` under which each image is scaled by its own bit depth
 SENSOR_DEPTHS = (8, 10, 12, 14, 16)
 IMAGE_PERCENTILES = 0.1, 99.9  # of an image's values, which leaves out dead and hot pixels
 DATASET_PERCENTILES = 1, 99  # of the images' lows, and of their highs

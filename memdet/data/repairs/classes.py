@@ -32,7 +32,7 @@ def mark_regions_to_ignore(objects: ObjectTable, background_labels: Collection[s
         # An unused `DontCare` goes too, so that splits that are read apart have the same classes.
         if is_region_label and (means_dont_care or class_id in objects.class_ids):
             region_ids.append(class_id)
-    if not region_ids or len(region_ids) == len(collector.classes) or collector.options.class_list == "legacy":
+    if not region_ids or len(region_ids) == len(collector.classes) or collector.options.class_list == "as-listed":
         return
 
     is_region = np.isin(objects.class_ids, region_ids)  # (N,)

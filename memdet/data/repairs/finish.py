@@ -104,7 +104,7 @@ def _split_members(collector: Collector, sort: bool) -> dict[str, list[int]]:
 
     members: dict[str, list[int]] = defaultdict(list)
     rule = collector.options.splits
-    if rule == "none" or (rule != "legacy" and _train_is_a_class(collector)):
+    if rule == "none" or (rule != "any-word" and _train_is_a_class(collector)):
         members["train"] = order
     else:
         for index in order:

@@ -125,7 +125,7 @@ def test_levels_apply_to_every_format_of_16_bits(tmp_path, channels, suffix, enc
 
 def test_the_rule_of_the_first_release_goes_by_each_images_bit_depth(tmp_path):
     Image.fromarray(np.array([[29_000, 29_400]], np.uint16)).save(tmp_path / "a.tif")
-    rule = PixelRule.of("legacy")
+    rule = PixelRule.of("bit-depth")
     assert read_pixels(tmp_path / "a.tif", rule)[0, :, 0].tolist() == [113, 114]  # over 257
     assert as_rgb(np.array([[0, 100, 1023]]), rule)[0, :, 0].tolist() == [0, 25, 255]
 

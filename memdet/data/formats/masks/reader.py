@@ -139,7 +139,7 @@ def label_maps(
 def _named_label_maps(configs: list[Config], tree: Tree, collector: Collector) -> list[LabelMap] | None:
     """Return None if the user has named no label map."""
     class_list = collector.options.class_list
-    if class_list not in ("auto", "legacy"):
+    if class_list not in ("auto", "as-listed"):
         maps = _read_label_maps([], [named_class_list(class_list, tree)], tree, collector)
         if not maps and not collector.has_errors:
             raise ConfigError(f"dataloader.dataset.class_list is {class_list!r}, but that file lists no classes.")
@@ -246,7 +246,7 @@ def _add_image(path: str, splits: Sequence[str], masks: list[MaskFile], objects:
     found, (width, height) = objects.of_image(masks)
     image = collector.add_image(path, splits, masks[0].path, (width, height))
     for place, (name, crop) in enumerate(found, 1):
-        if name == VOID and collector.options.class_list == "legacy":
+        if name == VOID and collector.options.class_list == "as-listed":
             continue  # under that rule, the label of a region to ignore would become a class
         shape = Shape(crop.box, crop_to_rle(crop, height, width))
         collector.add_object(image, collector.class_id(name), place, shape)

@@ -100,7 +100,7 @@ def _find_lists(tree: Tree, task: str, split_rule: str) -> dict[str, list[_List]
         base = in_image_sets[1] if in_image_sets else folder
         if name[0] in SPLIT_WORDS and (in_image_sets or base == tree.root):
             lists[base].append(_List(path, name[2], is_part=False))
-        elif in_image_sets and split_rule != "legacy":
+        elif in_image_sets and split_rule != "any-word":
             lists[base].append(_List(path, name[2], is_part=True))
     return lists
 

@@ -123,7 +123,7 @@ class Tree:
 
     def split_of(self, path: str) -> str | None:
         """Return the split that the path of a folder, or of a file with many images' labels, names below the root."""
-        if self.split_rule == "legacy":
+        if self.split_rule == "any-word":
             return split_in(path.removeprefix(self.root))
         suffix = os.path.splitext(path)[1].lower()
         if path not in self._folders and suffix in self._other_files:
@@ -134,7 +134,7 @@ class Tree:
     def folder_splits(self, file: str) -> tuple[str, ...]:
         """Return the split that a file's folders name, or none. The file's own name is not looked at."""
         folder = os.path.dirname(file)
-        if self.split_rule == "legacy":
+        if self.split_rule == "any-word":
             split = self.split_of(folder)
         else:
             split = self._accept(self._mark_of_folder(folder))

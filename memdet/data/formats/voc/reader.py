@@ -71,7 +71,7 @@ def _read_file(path: str, splits: Sequence[str], finder: ImageFinder, masks: Voc
     for element in root.iter("object"):
         name = _text(element, "name")
         if _is_marked(element, "deleted"):
-            if name and collector.options.class_list == "legacy":
+            if name and collector.options.class_list == "as-listed":
                 collector.class_id(name)  # the model of a stored run has a place for this class
             continue
         with collector.reading(path, PLACE_FORMAT.format(line_of(element))):

@@ -24,7 +24,7 @@ TWO_LISTS_ADVICE = "Correct one, or name the right one in dataloader.dataset.cla
 def class_lists(configs: list[Config], tree: Tree, collector: Collector) -> list[Config]:
     """Return the configs whose names are meant for the label files."""
     named = collector.options.class_list
-    if named not in ("auto", "legacy"):
+    if named not in ("auto", "as-listed"):
         return _read_named_list(named_class_list(named, tree), tree, collector)
     lists = [config for config in configs if config.names]
     lists = _without_unused_darknet_lists(lists, configs)
@@ -73,7 +73,7 @@ class Classes:
         self._lists = lists
         self._chosen = chosen
         self._label_files = label_files
-        self._is_legacy = collector.options.class_list == "legacy"
+        self._takes_lists_as_they_are = collector.options.class_list == "as-listed"
         self._lists_by_folder: dict[str, list[Config]] = defaultdict(list)
         for config in lists:
             self._lists_by_folder[os.path.dirname(config.path)].append(config)
@@ -141,14 +141,14 @@ class Classes:
         finding = (
             f"class {number} is {shown(names[number])} here, but {shown(other_names.get(number))} in {other_path}."
         )
-        if moved and path != self._chosen and not self._is_legacy:
+        if moved and path != self._chosen and not self._takes_lists_as_they_are:
             self.collector.report("two-class-lists", path, f"{finding} {TWO_LISTS_ADVICE}")
         else:
             self.collector.report("unused-class-list", path, f"{finding} The first is used. {TWO_LISTS_ADVICE}")
 
     def _names_in(self, config: Config, lists: list[Config]) -> Names:
         """Return a list's names by number, where it can be read in more than one way."""
-        if self._is_legacy:
+        if self._takes_lists_as_they_are:
             return config.names
         if list(config.names) == [0] and any(number != 0 for number in self._rows_per_number):
             return _names_on_one_line(str(config.names[0])) or config.names

@@ -105,7 +105,7 @@ def test_labels_that_count_their_objects_get_an_offer_to_merge(tmp_path, images,
     assert [offer in problem.message for problem in problems] == ([True] if offer else [])
 
 
-def test_legacy_keeps_the_ignore_label_as_a_class(tmp_path):
+def test_as_listed_keeps_the_ignore_label_as_a_class(tmp_path):
     scene = Scene("a", objects=[("cat", [1, 2, 3, 4], None), ("__ignore__", [5, 6, 7, 8], None)])
     path = write(tmp_path / "a.json", labelme_content(scene))
-    assert load_dataset(path, class_list="legacy").classes == ["__ignore__", "cat"]
+    assert load_dataset(path, class_list="as-listed").classes == ["__ignore__", "cat"]

@@ -85,8 +85,8 @@ def test_the_lists_of_all_classes_overrule_those_of_one(tmp_path):
     assert (scenes_of(dataset), dataset.problems) == (SCENES, [])
 
 
-def test_legacy_takes_any_split_word_as_the_first_release_did(tmp_path):
+def test_any_word_takes_any_split_word_as_the_first_release_did(tmp_path):
     for name in ("beaker", "test_tube"):
         write(tmp_path / name / "a.xml", voc_text(Scene("a", objects=[(name, [1, 2, 3, 4], None)])))
-    splits = load_dataset(tmp_path, splits="legacy").splits
+    splits = load_dataset(tmp_path, splits="any-word").splits
     assert {name: records.class_ids.tolist() for name, records in splits.items()} == {"train": [0], "test": [1]}

@@ -95,8 +95,8 @@ def test_cvats_attribute_marks_a_region_to_ignore(tmp_path):
     assert load_dataset(write(tmp_path / "a.xml", text)).splits["train"].ignored.tolist() == [True, False]
 
 
-def test_legacy_keeps_a_class_whose_objects_are_all_deleted(tmp_path):
+def test_as_listed_keeps_a_class_whose_objects_are_all_deleted(tmp_path):
     text = voc_text(Scene("a", objects=[("dog", [1, 2, 3, 4], None), ("cat", [1, 2, 3, 4], None)]))
     path = write(tmp_path / "a.xml", text.replace("</object>", "<deleted>1</deleted></object>", 1))
-    dataset = load_dataset(path, class_list="legacy")
+    dataset = load_dataset(path, class_list="as-listed")
     assert (dataset.classes, dataset.splits["train"].class_ids.tolist()) == (["cat", "dog"], [0])

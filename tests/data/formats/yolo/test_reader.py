@@ -288,9 +288,9 @@ def test_a_title_above_the_names_is_no_class(tmp_path, title):
     assert scenes_of(load_dataset(tmp_path)) == SCENES
 
 
-def test_legacy_takes_the_nearest_of_two_lists_and_names_the_other(tmp_path):
+def test_as_listed_takes_the_nearest_of_two_lists_and_names_the_other(tmp_path):
     write(tmp_path / "labels/a.txt", "0 0.5 0.5 0.2 0.2")
     write(tmp_path / "labels/classes.txt", "cat\n\ndog\n")
     write(tmp_path / "data.yaml", "names: [dog, cat]")
-    dataset = load_dataset(tmp_path, class_list="legacy")
+    dataset = load_dataset(tmp_path, class_list="as-listed")
     assert (dataset.classes, [problem.kind for problem in dataset.problems]) == (["cat", "dog"], ["unused-class-list"])
