@@ -48,9 +48,10 @@ class Pooler:
         self.execution = execution
         self.vit_features = vit_features
         self.features = list(features[:POOLED_LEVELS])
-        # On the CPU, all heads share one converted copy. A GPU has the bandwidth to convert each time, and no room
-        # to keep the copy.
-        if execution.target.device == "cpu":
+        # All heads share one converted copy, except on a GPU that is short of room: in evaluation, or where parts are
+        # recomputed. That has the bandwidth to convert each time.
+        has_room = torch.is_grad_enabled() and not execution.recompute
+        if execution.target.device == "cpu" or has_room:
             self.features = [_for_roi_align(feature_map) for feature_map in self.features]
 
     def pool(self, boxes: Tensor, image_indices: Tensor, side: int) -> Tensor:

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from memdet.execution import DeviceProfile, Execution
-from memdet.models.inputs import PATCH, upload
+from memdet.models.inputs import PATCH
 from memdet.models.vitdet.attention import windowed_attention
 from memdet.models.vitdet.layers import NORM_EPS, init_normal
+from memdet.models.vitdet.residual import TokenNorm, add_branch, add_half_branch
 from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.units import round_up
 
@@ -78,9 +79,9 @@ class Block(nn.Module):
         super().__init__()
         width = spec.width
         self.drop_path = spec.drop_path * index / max(spec.depth - 1, 1)  # rises from 0 in the first block
-        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.norm1 = TokenNorm(width, eps=NORM_EPS)
         self.attn = Attention(width, spec.heads, spec.window_of(index), spec.image_size // PATCH)
-        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.norm2 = TokenNorm(width, eps=NORM_EPS)
         self.mlp = _gated_mlp(width) if spec.swiglu else _plain_mlp(width)
 
     def forward(
@@ -94,8 +95,8 @@ class Block(nn.Module):
         # These are the unbound methods, so that under torch.compile all blocks share one compiled function.
         attention = profile.kernel(Block._attention_branch)
         mlp = profile.kernel(Block._mlp_branch)
-        tokens = self._add_branch(tokens, kept_for_attention, lambda x: attention(self, x, grid, profile))
-        return self._add_branch(tokens, kept_for_mlp, lambda x: mlp(self, x))
+        tokens = self._add_branch(tokens, kept_for_attention, lambda x: attention(self, x, grid, profile), profile)
+        return self._add_branch(tokens, kept_for_mlp, lambda x: mlp(self, x), profile)
 
     def _attention_branch(self, tokens: Tensor, grid: tuple[int, int], profile: DeviceProfile) -> Tensor:
         return self.attn(self.norm1(tokens), grid, profile)
@@ -103,21 +104,23 @@ class Block(nn.Module):
     def _mlp_branch(self, tokens: Tensor) -> Tensor:
         return self.mlp(self.norm2(tokens))
 
-    def _add_branch(self, tokens: Tensor, kept: KeptImages, branch: Callable[[Tensor], Tensor]) -> Tensor:
+    def _add_branch(
+        self, tokens: Tensor, kept: KeptImages, branch: Callable[[Tensor], Tensor], profile: DeviceProfile
+    ) -> Tensor:
         """Return `tokens + branch(tokens)` for the kept images, and `tokens` for the dropped ones."""
         scale: float = 1
         if self.training:
             scale = 1 / (1 - self.drop_path)  # so that the expected sum is the same as in evaluation
 
         if isinstance(kept, Tensor):
-            return torch.add(tokens, branch(tokens) * kept[:, None, None], alpha=scale)
-        if kept is None or len(kept) == len(tokens):
-            return torch.add(tokens, branch(tokens), alpha=scale)
-        if not kept:
+            flags = kept[:, None, None]
+            return self._add_branch(tokens, None, lambda x: branch(x) * flags, profile)
+        if kept == []:
             return tokens
-        indices = upload(torch.tensor(kept), tokens.device)
-        residual = branch(tokens.index_select(0, indices)).to(tokens.dtype)
-        return tokens.index_add(0, indices, residual, alpha=scale)
+        # Only in bf16, whose range is that of fp32. The tokens' largest values could overflow fp16.
+        if self.training and (profile.device, profile.precision) == ("cuda", "bf16"):
+            return add_half_branch(tokens, branch, kept, scale, torch.bfloat16)
+        return add_branch(tokens, branch, kept, scale)
 
 
 class ViT(nn.Module):
