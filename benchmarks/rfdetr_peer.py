@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from counting import counts_of
 from timing import seconds_of
 from torch import Tensor
 
@@ -160,8 +159,8 @@ def speed(arguments: argparse.Namespace) -> None:
             return elapsed
         return time.process_time() - started
 
-    for name, step in steps.items():  # this also warms up
-        print(f"{name}: {counts_of(partial(take, step))}", flush=True)
+    for step in steps.values():  # to warm up
+        take(step)
 
     ours, theirs = [], []
     for _ in range(arguments.repeats):

@@ -1,4 +1,4 @@
-"""Timing pieces of work in turn, with their FLOPs, operators and reads, and the machine's limit beside them."""
+"""Timing pieces of work in turn, with their FLOPs, and the machine's limit beside them."""
 
 import statistics
 import time
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from counting import Counts, counts_of, simulated
 from torch.utils.flop_counter import FlopCounterMode
 
 from memdet.execution import DTYPES, DeviceProfile
@@ -24,7 +23,6 @@ class Work:
 @dataclass(frozen=True)
 class Comparison:
     name: str
-    goal: float | None  # for the peer's time over ours
     ours: Work
     peer: Work
 
@@ -38,12 +36,12 @@ def seconds_of(run: Callable[[], object], target: DeviceProfile) -> float:
     return time.perf_counter() - started
 
 
-def flops_and_counts(run: Callable[[], object]) -> tuple[int, Counts]:
+def flops_of(run: Callable[[], object]) -> int:
     """FLOPs are those of matrix products, convolutions and attention, recomputation and padding included."""
     with FlopCounterMode(display=False) as counter:
         counter.flop_registry.update(FLOP_FORMULAS)  # `custom_mapping` would wrap these a second time
-        counts = counts_of(run)
-    return counter.get_total_flops(), counts
+        run()
+    return counter.get_total_flops()
 
 
 def matmul_rate(target: DeviceProfile) -> float:
@@ -55,39 +53,27 @@ def matmul_rate(target: DeviceProfile) -> float:
 
 def compare(comparisons: Sequence[Comparison], target: DeviceProfile, repeats: int, limit: float) -> None:
     """Warm each work up, run them all in turn `repeats` times, and print the times and the ratios within a turn."""
-    works = _works_of(comparisons)
-    counted = {work: flops_and_counts(work.run) for work in works}
+    works: list[Work] = []
+    for each in comparisons:
+        works += [work for work in (each.ours, each.peer) if work not in works]
+    flops = {work: flops_of(work.run) for work in works}
     if target.device == "cuda" or target.compiled:  # the counted runs neither chose kernels nor compiled them
         for work in works:
             work.run()
-    turns = [{work: seconds_of(work.run, target) for work in works} for _ in range(repeats)]
+    turns = []
+    for _ in range(repeats):
+        turns.append({work: seconds_of(work.run, target) for work in works})
+
     for work in works:
         times = [turn[work] for turn in turns]
-        flops, counts = counted[work]
-        share = flops / statistics.median(times) / limit
-        arithmetic = f", {flops / TERA:.2f} TFLOP, {share:.0%} of the matmul rate" if flops else ""
-        print(f"  {work.name}: {_with_spread(times)} s{arithmetic}, {counts}")
+        line = f"  {work.name}: {_with_spread(times)} s"
+        if flops[work]:
+            share = flops[work] / statistics.median(times) / limit
+            line += f", {flops[work] / TERA:.2f} TFLOP, {share:.0%} of the matmul rate"
+        print(line)
     for each in comparisons:
         ratios = [turn[each.peer] / turn[each.ours] for turn in turns]
-        print(f"{each.name}: ratio {_with_spread(ratios)}" + (f", target {each.goal}" if each.goal else ""), flush=True)
-
-
-def count_only(comparisons: Sequence[Comparison], target: DeviceProfile) -> None:
-    """Print the operators and reads that each work would take on `target`, and the operators' ratios."""
-    counts = {}
-    for work in _works_of(comparisons):
-        with simulated(target):
-            work.run()  # an optimizer's first step also makes its state
-            counts[work] = counts_of(work.run)
-        print(f"  {work.name}: {counts[work]}", flush=True)
-    for each in comparisons:
-        print(
-            f"{each.name}: {counts[each.peer].operators / max(counts[each.ours].operators, 1):.2f} times the operators"
-        )
-
-
-def _works_of(comparisons: Sequence[Comparison]) -> list[Work]:
-    return list(dict.fromkeys(work for each in comparisons for work in (each.ours, each.peer)))
+        print(f"{each.name}: ratio {_with_spread(ratios)}", flush=True)
 
 
 def _with_spread(values: Sequence[float]) -> str:

@@ -62,21 +62,37 @@ def peer_of(ours: ViTDet) -> nn.Module:
 
 def inputs_of(samples: Sequence[Sample], records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """The samples show whole records, unflipped. Masks stay polygons, as in detectron2's recipe."""
+    by_file = {record["file_name"]: record for record in records}
+    inputs = []
+    for sample in samples:
+        record = by_file[sample.file_name]
+        scale = sample.image.shape[1] / record["height"]
+        outlines = []
+        for annotation in record["annotations"]:
+            outlines.append([scale * np.asarray(part) for part in annotation["segmentation"]])
+        inputs.append(_input_of(sample, outlines))
+    return inputs
+
+
+def boxed_inputs(samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    """For samples that were made up, each object's outline is its box."""
+    inputs = []
+    for sample in samples:
+        outlines = [[[x0, y0, x1, y0, x1, y1, x0, y1]] for x0, y0, x1, y1 in sample.instances.boxes.tolist()]
+        inputs.append(_input_of(sample, outlines))
+    return inputs
+
+
+def _input_of(sample: Sample, outlines: list[Any]) -> dict[str, Any]:
     from detectron2.structures import Boxes, Instances, PolygonMasks
 
-    inputs, by_file = [], {record["file_name"]: record for record in records}
-    for sample in samples:
-        size, record = sample.image.shape[1:], by_file[sample.file_name]
-        scale = size[0] / record["height"]
-        outlines = [[scale * np.asarray(part) for part in entry["segmentation"]] for entry in record["annotations"]]
-        truth = Instances(
-            size,
-            gt_boxes=Boxes(sample.instances.boxes),
-            gt_classes=sample.instances.classes,
-            gt_masks=PolygonMasks(outlines),
-        )
-        inputs.append({"image": sample.image, "instances": truth})
-    return inputs
+    targets = Instances(
+        sample.image.shape[1:],
+        gt_boxes=Boxes(sample.instances.boxes),
+        gt_classes=sample.instances.classes,
+        gt_masks=PolygonMasks(outlines),
+    )
+    return {"image": sample.image, "instances": targets}
 
 
 @contextmanager

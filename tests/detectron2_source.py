@@ -24,6 +24,8 @@ PUBLISHED_GIB = {
     "cascade_mask_rcnn_vitdet_l_100ep": 22.3,
     "cascade_mask_rcnn_vitdet_h_75ep": 32.9,
 }
+# Its seconds for a training step, with one image on each of 64 A100s.
+PUBLISHED_SECONDS = dict(zip(PUBLISHED_GIB, (0.314, 0.603, 1.098, 0.362, 0.643, 1.137), strict=True))
 PUBLISHED_RUN: dict[str, Any] = {"precision": "fp16", "gpu": "A100", "distributed": True}
 _CALL = (
     "import json, pathlib, runpy, sys, detectron2_source; detectron2_source.activate(); "
@@ -61,8 +63,10 @@ def vitdet_config(name: str) -> Any:
     return LazyConfig.load(str(folder / "projects" / "ViTDet" / "configs" / "COCO" / f"{name}.py"))
 
 
-def estimate_vitdet(name: str, images: int = 1, objects: int = 128, recompute: bool = False, **options: Any) -> Any:
-    """Call `memdet.estimate_memory` on a published model. Each object becomes a foreground RoI, up to 128."""
+def estimate_vitdet(
+    name: str, images: int = 1, objects: int = 128, recompute: bool = False, estimate: Any = None, **options: Any
+) -> Any:
+    """Call `estimate_memory`, or `estimate`, on a published model. Each object is a foreground RoI, up to 128."""
     config = vitdet_config(name)
     import torch
     from detectron2.config import instantiate
@@ -91,7 +95,7 @@ def estimate_vitdet(name: str, images: int = 1, objects: int = 128, recompute: b
     if recompute:
         model.backbone.net.blocks = torch.nn.ModuleList(map(Recomputed, model.backbone.net.blocks))
     with EventStorage():
-        return estimate_memory(model, [example() for _ in range(images)], **options)
+        return (estimate or estimate_memory)(model, [example() for _ in range(images)], **options)
 
 
 def in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:

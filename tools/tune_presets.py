@@ -3,7 +3,7 @@
 import argparse
 import re
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import yaml
@@ -11,30 +11,44 @@ import yaml
 from memdet.config.tiers import MODELS, PUBLISHED_AP, TIERS_GB, Tier, Tuned, load_tier, tier_path
 from memdet.files import write_text
 from memdet.memory.cards import Card
-from memdet.planner.tiers import preset_costs, tune
-from memdet.units import GIB
+from memdet.planner.tier_times import timings_of
+from memdet.planner.tiers import preset_costs, settings_of, tune
+from memdet.units import GIB, format_settings
 
 CARDS = {size: Card(f"{size} GB", size * GIB) for size in TIERS_GB}
 # Best first, by published COCO box AP. Cascade models, with three box heads, are left to those who ask.
 BY_ACCURACY = ("vitdet_h", "vitdet_l", "vitdet_b")
 HEADER = "# Written by tools/tune_presets.py. Predicted for bf16, 80 classes and 100 objects in an image.\n"
+HEADER += "# `timing` is in milliseconds on an RTX 3060, as memdet/timing/scaling.py explains.\n"
 ROOT = Path(__file__).resolve().parents[1]
 IN_README = ("vitdet_b", "vitdet_l", "cascade_vitdet_h", "rfdetr_small", "yolos_base")
 
 
 def retune(name: str) -> None:
-    """One `Costs` serves all tiers, which so share its traces."""
+    """Plan a preset for each tier. One `Costs` serves all of them, which so share its traces."""
     costs = preset_costs(name, CARDS[TIERS_GB[0]].target(system="windows"))  # which has no flash attention
+    rows = {}
     for size, card in CARDS.items():
-        tuned = tune(costs, card.budget_bytes)
+        tuned = tune(costs, card.budget_bytes, card)
         if tuned is None:
             raise SystemExit(f"{name} no longer fits {size} GB. See `memdet plan --preset {name} --gpu {size}`.")
-        print(f"{name}, {size} GB, after {time.process_time():.0f} s: {tuned}", flush=True)
-        known = (load_tier(size).presets if tier_path(size).exists() else {}) | {name: tuned}
-        presets = {model: known[model] for model in MODELS if model in known}
-        tier = Tier(card.budget_bytes / GIB, recommend(presets), presets)
-        text = yaml.safe_dump(asdict(tier), sort_keys=False, default_flow_style=None, width=250)
-        write_text(tier_path(size), HEADER + text)
+        print(f"{name}, {size} GB, after {time.process_time():.0f} s: {in_words(tuned)}", flush=True)
+        rows[size] = tuned
+    tiers = [(settings_of(tuned, costs), CARDS[size].budget_bytes) for size, tuned in rows.items()]
+    for (size, tuned), timing in zip(rows.items(), timings_of(costs, tiers), strict=True):
+        write_row(size, name, replace(tuned, timing=timing))
+
+
+def write_row(size: int, name: str, tuned: Tuned) -> None:
+    """Put a preset's row into a tier's file, and keep the other rows."""
+    known = {}
+    if tier_path(size).exists():
+        known = load_tier(size).presets
+    known[name] = tuned
+    presets = {model: known[model] for model in MODELS if model in known}
+    tier = Tier(CARDS[size].budget_bytes / GIB, recommend(presets), presets)
+    text = yaml.safe_dump(asdict(tier), sort_keys=False, default_flow_style=None, width=250)
+    write_text(tier_path(size), HEADER + text)
 
 
 def recommend(presets: dict[str, Tuned]) -> str:
@@ -46,33 +60,29 @@ def recommend(presets: dict[str, Tuned]) -> str:
     return BY_ACCURACY[-1]
 
 
-def settings(tuned: Tuned) -> str:
-    words = [str(tuned.micro_batch_size)]
-    words += [] if tuned.checkpointing == "none" else [f"recompute {tuned.checkpointing}"]
-    return ", ".join(words + ([f"{tuned.on_host} on host"] if tuned.on_host else []))
+def in_words(tuned: Tuned) -> str:
+    return format_settings(tuned.micro_batch_size, tuned.checkpointing, tuned.optimizer_state, tuned.offload_gradients)
 
 
 def write_tables() -> None:
+    """Rewrite the table of every preset and tier in docs/models.md, and the README's shorter one."""
     tiers = [load_tier(size) for size in TIERS_GB]
-    sizes, names = [f"{size} GB" for size in TIERS_GB], list(tiers[0].presets)
-
-    def cell(tier: Tier, name: str) -> str:
-        text = f"{tier.presets[name].reserved_gib:.1f} GiB: {settings(tier.presets[name])}"
-        return f"**{text}**" if name == tier.recommended else text
-
-    rows = [[f"`{name}`", *(cell(tier, name) for tier in tiers)] for name in names]
-    replace_table(ROOT / "docs" / "models.md", ["Preset", *sizes], rows)
-    rows = [
-        [f"`{name}`", str(PUBLISHED_AP[name]), *(settings(tier.presets[name]) for tier in tiers)]
-        for name in IN_README
-        if name in names
-    ]
-    replace_table(ROOT / "README.md", ["Preset", "Published COCO AP", *sizes], rows)
+    sizes = [f"{size} GB" for size in TIERS_GB]
+    manual_rows = []
+    readme_rows = []
+    for name in tiers[0].presets:
+        row = [tier.presets[name] for tier in tiers]
+        manual_rows.append([f"`{name}`", *(f"{tuned.reserved_gib:.1f} GiB, {in_words(tuned)}" for tuned in row)])
+        if name in IN_README:
+            readme_rows.append([f"`{name}`", str(PUBLISHED_AP[name]), *map(in_words, row)])
+    replace_table(ROOT / "docs" / "models.md", ["Preset", *sizes], manual_rows)
+    replace_table(ROOT / "README.md", ["Preset", "Published COCO AP", *sizes], readme_rows)
 
 
 def replace_table(page: Path, heading: list[str], rows: list[list[str]]) -> None:
     """Replace the table of presets that has a column for a tier."""
-    table = "".join(f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *rows])
+    lines = [heading, ["---"] * len(heading), *rows]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
     text = page.read_text(encoding="utf-8")
     write_text(page, re.sub(r"^\| Preset .*\| 12 GB.*\n(\|.*\n)*", lambda _: table, text, flags=re.MULTILINE))
 
@@ -81,8 +91,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", metavar="PRESET", help="those to plan again; by default all")
     names = parser.parse_args().presets or MODELS
-    if unknown := sorted(set(names) - set(MODELS)):
-        parser.error(f"{unknown[0]} is none of {', '.join(MODELS)}")
+    for name in names:
+        if name not in MODELS:
+            parser.error(f"{name} is none of {', '.join(MODELS)}")
     for name in names:
         retune(name)
     write_tables()

@@ -100,7 +100,10 @@ class Timer:
         if self._typical is None:
             return self.costs.worst_work(memory)
         samples = self._typical.samples(self.costs.job, memory.micro_batch_size)
-        return self.costs.work_on(samples, memory, self._attention)
+        try:
+            return self.costs.work_on(samples, memory, self._attention)
+        except Exception:  # outside its worst case, a user's model may need the values that a trace leaves out
+            return self.costs.worst_work(memory)
 
     def _expected_attention(self) -> Attention:
         """Memory is planned for the folded form, but where the Triton kernel can run, a run is expected to take it."""

@@ -30,8 +30,8 @@ class Typical:
 
     @classmethod
     def of(cls, job: Job) -> "Typical | None":
-        """Return None for another library's job, whose augmentation cannot be asked for sizes."""
-        if not isinstance(job, PresetJob):
+        """Return None where the augmentation cannot be asked for sizes, as with another library's."""
+        if not isinstance(job, PresetJob) or not hasattr(job.augmentation, "view"):
             return None
         has_data = bool(job.classes)
         if has_data:

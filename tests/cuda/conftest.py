@@ -79,7 +79,7 @@ def trained(selection, without_values):
             is_on_the_cpu = overrides.get("train.device") == "cpu"
             with pytest.MonkeyPatch.context() as patch, without_values() if is_on_the_cpu else nullcontext():
                 if not planned:
-                    patch.setattr("memdet.planner.driver.make_plan", lambda *_, **__: None)
+                    patch.setattr("memdet.planner.driver._plan_of_run", lambda *_, **__: None)
                 runs[key] = memdet.train(**selection(kind, kind, overrides))
         return runs[key]
 

@@ -74,7 +74,7 @@ def test_vitdet_b_12gb_trains_on_bottles_through_tritons_kernel(real_data, simul
 def test_a_small_vitdet_b_12gb_gets_the_same_gradient_on_bottles_from_tritons_kernel(
     real_data, simulated, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("memdet.planner.driver.make_plan", lambda *_, **__: None)  # the test above has the plan
+    monkeypatch.setattr("memdet.planner.driver._plan_of_run", lambda *_, **__: None)  # the test above has the plan
     small = {"train.image_size": 64, "train.max_iter": 1, "dataloader.train.num_workers": 0}
     small |= {"model.width": 64, "model.heads": 1, "model.depth": 2, "model.global_blocks": [1], "model.window_size": 3}
     small |= {"model.channels": 16, "model.mask_channels": 16, "model.box_fcs": [32], "model.roi_samples": 32}

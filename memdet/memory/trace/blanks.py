@@ -7,7 +7,7 @@ read from one shared pool of plausible numbers. Large ones cannot be read in pla
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -71,13 +71,12 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def direct_reads_guarded(on_read: Callable[[Tensor], None] = lambda _: None) -> Iterator[None]:
+def direct_reads_guarded(around_read: Callable[[Tensor], AbstractContextManager] = nullcontext) -> Iterator[None]:
     """`tolist` and `numpy` read memory without passing any dispatch mode. Give them values for a large blank too."""
 
     def guarded(read: Callable[..., Any]) -> Callable[..., Any]:
         def method(tensor: Tensor, **options: Any) -> Any:
-            on_read(tensor)
-            with _disable_current_modes():
+            with around_read(tensor), _disable_current_modes():
                 return read(readable(tensor), **options)
 
         return method

@@ -7,7 +7,7 @@ a device, and whatever is computed from any of those. Only reading one of them m
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,22 +25,25 @@ class CallDescriber:
 
     def __init__(self, stays_in_ram: Callable[[Tensor], bool]) -> None:
         self._stays_in_ram = stays_in_ram  # true of offloaded state
-        self._on_card: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
+        # By storage, for those that have been placed. Blanks stand for the model's work, and so start on the card.
+        self._is_on_card: WeakKeyDictionary[UntypedStorage, bool] = WeakKeyDictionary()
 
     def place_on_card(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self._on_card[id(storage)] = storage
+        self._is_on_card[tensor.untyped_storage()] = True
+
+    def place_in_ram(self, tensor: Tensor) -> None:
+        self._is_on_card[tensor.untyped_storage()] = False
 
     def is_on_card(self, tensor: Tensor) -> bool:
-        return is_blank(tensor) or id(tensor.untyped_storage()) in self._on_card
+        return self._is_on_card.get(tensor.untyped_storage(), is_blank(tensor))
 
     def operation_of(self, operator: Any, call: OperatorCall) -> Operation | None:
         """Return None for a call that costs next to nothing."""
         reads_the_card = any(map(self.is_on_card, call.inputs))
-        if reads_the_card:
+        if call.inputs:
             for tensor in call.outputs:
-                self.place_on_card(tensor)
-        elif call.name == "_local_scalar_dense":  # such as an optimizer's count of steps
+                self._is_on_card[tensor.untyped_storage()] = reads_the_card
+        if call.name == "_local_scalar_dense" and not reads_the_card:  # such as an optimizer's count of steps
             return None
         if call.name == "copy_":
             destination, source = call.inputs[:2]
@@ -60,7 +63,7 @@ def upload(tensor: Tensor, blocks: bool) -> Operation:
 
 
 def download(tensor: Tensor) -> Operation:
-    """Describe a `tolist()` or `numpy()` of a tensor on the card."""
+    """Describe a `cpu()`, `tolist()` or `numpy()` of a tensor on the card."""
     return Operation("download", "transfer", tensor.nbytes, waits=True, values_read=tensor.numel())
 
 

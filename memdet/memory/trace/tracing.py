@@ -42,6 +42,7 @@ class Tracer(Skipping):
         self._describer = CallDescriber(self._stays_in_ram)
         self._modules: list[str] = []  # the labels of those whose forward is running, outermost first
         self._part = ""
+        self._is_reading = False
         self._in_static_forward = False
         self._in_static_backward = False
         # cuBLAS keeps workspaces for the thread of the forward pass, and for that of backward. Once made, they stay.
@@ -66,7 +67,8 @@ class Tracer(Skipping):
                 stack.enter_context(module.register_forward_hook(self._leave_module, always_call=True))
             if self._on_card:
                 stack.enter_context(as_on_cuda(self.substitutes))
-            stack.enter_context(direct_reads_guarded(self._note_direct_read))
+                stack.enter_context(replaced(Tensor, "cpu", lambda tensor, **_: self._move_to_ram(tensor)))
+            stack.enter_context(direct_reads_guarded(self._reading))
             stack.enter_context(self)
             yield recording
         recording.flops = self.flops
@@ -167,7 +169,10 @@ class Tracer(Skipping):
 
     def _move_to_card(self, tensor: Tensor, non_blocking: bool) -> Tensor:
         """Do what `tensor.to(card)` does. On the CPU it would return the tensor itself, wherever that belongs."""
+        if self._is_reading:  # `numpy()` sends its tensor to the CPU, which looks the same from here
+            return tensor
         if tensor.untyped_storage() in self._ledger:
+            self._describer.place_on_card(tensor)
             return tensor
         calls = self._ledger.recording.calls
         count_before = len(calls)
@@ -177,9 +182,25 @@ class Tracer(Skipping):
         self._describer.place_on_card(copy)
         return copy
 
-    def _note_direct_read(self, tensor: Tensor) -> None:
+    @contextmanager
+    def _reading(self, tensor: Tensor) -> Iterator[None]:
+        """Surround a `tolist()` or `numpy()`."""
+        self._note_download(tensor)
+        self._is_reading = True
+        try:
+            yield
+        finally:
+            self._is_reading = False
+
+    def _note_download(self, tensor: Tensor) -> None:
         if self._on_card and self._describer.is_on_card(tensor):
             self._add_call(download(tensor))
+
+    def _move_to_ram(self, tensor: Tensor) -> Tensor:
+        """Do what `tensor.cpu()` does. Reading the result afterwards costs no second wait."""
+        self._note_download(tensor)
+        self._describer.place_in_ram(tensor)
+        return tensor
 
     def _label_of(self, tensor: Tensor) -> str | None:
         allocation = self._ledger.allocations.get(id(tensor.untyped_storage()))
