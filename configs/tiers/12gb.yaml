@@ -16,4 +16,48 @@ presets:
   rfdetr_small: {micro_batch_size: 4, checkpointing: none, optimizer_state: fp32, offload_gradients: false, reserved_gib: 3.98, host_gib: 0.1, transfer_seconds: 0.02, gflop_per_image: 468, million_parameters: 32}
   rfdetr_medium: {micro_batch_size: 4, checkpointing: none, optimizer_state: fp32, offload_gradients: false, reserved_gib: 4.72, host_gib: 0.1, transfer_seconds: 0.02, gflop_per_image: 598, million_parameters: 34}
   rfdetr_large: {micro_batch_size: 4, checkpointing: none, optimizer_state: fp32, offload_gradients: false, reserved_gib: 5.25, host_gib: 0.1, transfer_seconds: 0.02, gflop_per_image: 824, million_parameters: 34}
+  rfdetr_seg_nano:
+    micro_batch_size: 14
+    checkpointing: none
+    optimizer_state: fp32
+    offload_gradients: false
+    reserved_gib: 9.66
+    host_gib: 0.1
+    transfer_seconds: 0.02
+    gflop_per_image: 418
+    million_parameters: 34
+    timing: {}
+  rfdetr_seg_small:
+    micro_batch_size: 8
+    checkpointing: none
+    optimizer_state: fp32
+    offload_gradients: false
+    reserved_gib: 9.15
+    host_gib: 0.1
+    transfer_seconds: 0.02
+    gflop_per_image: 681
+    million_parameters: 34
+    timing: {}
+  rfdetr_seg_medium:
+    micro_batch_size: 6
+    checkpointing: none
+    optimizer_state: fp32
+    offload_gradients: false
+    reserved_gib: 9.96
+    host_gib: 0.1
+    transfer_seconds: 0.03
+    gflop_per_image: 1020
+    million_parameters: 36
+    timing: {}
+  rfdetr_seg_large:
+    micro_batch_size: 4
+    checkpointing: none
+    optimizer_state: fp32
+    offload_gradients: false
+    reserved_gib: 8.0
+    host_gib: 0.1
+    transfer_seconds: 0.03
+    gflop_per_image: 1293
+    million_parameters: 36
+    timing: {}
   detr_r50: {micro_batch_size: 8, checkpointing: none, optimizer_state: fp32, offload_gradients: false, reserved_gib: 3.82, host_gib: 0.0, transfer_seconds: 0.0, gflop_per_image: 535, million_parameters: 42}

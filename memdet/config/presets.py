@@ -135,11 +135,14 @@ def _preset_of_own_model(name: str, recipe: str) -> DictConfig:
 
 
 def closest_preset(family: str, arguments: Mapping[str, Any]) -> str:
-    """Return the family's preset with the same published weights, else with the most arguments in common."""
+    """Return the family's preset with the same published weights, else with the most arguments in common.
+
+    Of those arguments, `masks` comes first, since a family may have one line of presets with masks and one without.
+    """
     likeness = {}
     for preset in PRESETS:
         if PRESETS[preset] == family:
             own = to_plain(load_config(configs_folder() / family / f"{preset}.py").model)
             shared = [name for name, value in arguments.items() if own.get(name) == value]
-            likeness[preset] = len(set(shared) & set(ADDRESSES)), len(shared)
+            likeness[preset] = len(set(shared) & set(ADDRESSES)), "masks" in shared, len(shared)
     return max(likeness, key=likeness.__getitem__, default="")

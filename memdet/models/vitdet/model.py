@@ -29,7 +29,9 @@ PROPOSALS_PER_DETECTION = 2
 
 # For anchor_size="auto".
 OBJECT_SIZE_PERCENTILES = (2, 98)  # the objects that count as the smallest and the largest
-MIN_ANCHOR_SIZE = 12  # below three cells of the finest level, most objects would fall to coarser levels
+# Two cells of the finest level. Smaller anchors would miss objects between them. With larger ones, a tiny object
+# lies wholly inside a dozen anchors, which tie as its best match and are all taught to find it.
+MIN_ANCHOR_SIZE = 8
 MAX_ANCHOR_SIZE = 32  # the published size
 ANCHOR_RANGE = 16  # the size of the coarsest level's anchors over that of the finest level's
 
