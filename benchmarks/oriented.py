@@ -21,7 +21,7 @@ RECIPE = [
     "dataloader.dataset.classes=[Car]",
     "train.image_size=320",
     "train.tile_size=None",
-    "train.max_iter=400",
+    "train.max_iter=300",
     "train.eval_period=0",
 ]
 KINDS = {"oriented": "obb", "upright": "bbox"}  # and the scores that each is judged by
