@@ -19,6 +19,7 @@ from memdet.units import GIB
 
 RECIPE = [
     "dataloader.dataset.classes=[Car]",
+    "model.anchor_size=12",
     "train.image_size=320",
     "train.tile_size=None",
     "train.max_iter=300",

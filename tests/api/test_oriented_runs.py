@@ -1,5 +1,6 @@
 """Whole runs on oriented boxes: how `model.oriented` is decided, and that such a run resumes exactly."""
 
+import shutil
 
 import numpy as np
 import pytest
@@ -80,3 +81,28 @@ def test_a_run_on_polygons_learns_both_boxes_and_masks(fitted_to_polygons):
     last_step = [line for line in metrics(fitted_to_polygons) if "total_loss" in line][-1]
     assert last_step["loss_orientation"] > 0 and last_step["loss_mask"] > 0
     assert {"obb/AP", "segm/AP"} <= set(fitted_to_polygons.scores)
+
+
+def test_a_run_keeps_its_kind_when_resumed_or_scored_but_not_as_the_start_of_another(
+    fitted_to_polygons, polygons, tmp_path
+):
+    folder = shutil.copytree(fitted_to_polygons.folder, tmp_path / "run")
+
+    def resolved(purpose, output, resume=False, **flags):
+        selection = Selection(**tiny.selection("vitdet", polygons, output, {"train.max_iter": 2}, **flags))
+        return resolve(selection, purpose, resume=resume).config.model.oriented
+
+    assert resolved("train", folder, resume=True) is True
+    assert resolved("evaluate", tmp_path / "scored", weights=folder) is True
+    assert resolved("train", tmp_path / "next", weights=folder) is False
+
+
+def test_a_run_on_the_hulls_stays_upright_when_resumed_or_scored(turned, tmp_path):
+    overrides = {"train.max_iter": 1}
+    run = memdet.train(**tiny.selection("vitdet", turned, tmp_path, overrides | {"model.oriented": False}))
+
+    resumed = resolve(Selection(**tiny.selection("vitdet", turned, tmp_path, overrides)), "train", resume=True)
+    scored = resolve(Selection(**tiny.selection("vitdet", turned, tmp_path / "scored", weights=run.folder)), "evaluate")
+
+    assert "obb/AP" not in run.scores
+    assert resumed.config.model.oriented is scored.config.model.oriented is False

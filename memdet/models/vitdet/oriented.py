@@ -124,7 +124,8 @@ def estimate_iou(hulls: Tensor, orientations: Tensor, hull_iou: Tensor, labels: 
     hull_error = hulls - labels.hulls
     centre_error = (hull_error[..., :2] + hull_error[..., 2:]) / 2
     shift = (labels.axes * centre_error[..., None, :]).sum(dim=-1)  # (..., 2)
-    overlap = (1 - shift.abs()).clamp(min=0).prod(dim=-1)
+    shared_sides = (1 - shift.abs()).clamp(min=0)
+    overlap = shared_sides[..., 0] * shared_sides[..., 1]  # on a GPU, `prod` would first compile a kernel
     shifted_iou = overlap / (2 - overlap)  # of the label with a copy of itself that has the predicted centre
 
     slant_error = (orientations[..., 0] - labels.orientations[..., 0]).abs()
