@@ -7,11 +7,13 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from memdet.data.annotations.drawing import caption, draw_objects, free_place
+from memdet.data.annotations.drawing import caption, draw_objects, draw_outline, free_place
 from memdet.data.annotations.masks import segmentation_to_crop
+from memdet.data.annotations.oriented import polygons_of, rectangles_around
 from memdet.data.images.reading import read_record_image
 from memdet.data.loading.tiles import ORDINARY_SIDE, SMALL_PERCENTILE, TOO_SMALL, WANTED, Window
 from memdet.evaluation.analysis import EXAMPLE_IMAGES, NOTHING, WORST_IMAGES, Mistakes, find_mistakes
@@ -190,24 +192,31 @@ def _panel(view: _View, objects: Instances, labels: list[str], is_wrong: NDArray
     is_named = ~is_wrong & (len(boxes) <= MOST_CAPTIONS)
     plain_labels = [label if named else "" for label, named in zip(labels, is_named, strict=True)]
     picture = draw_objects(view.pixels, boxes, plain_labels, objects.classes, masks, objects.corners)
-    _mark_mistakes(picture, boxes[is_wrong], list(compress(labels, is_wrong)), objects.classes[is_wrong])
+    _mark_mistakes(picture, objects[is_wrong], list(compress(labels, is_wrong)))
     return picture
 
 
-def _mark_mistakes(
-    picture: Image.Image, boxes: NDArray[np.floating], labels: list[str], class_ids: NDArray[np.int64]
-) -> None:
+def _mark_mistakes(picture: Image.Image, mistakes: Instances, labels: list[str]) -> None:
     """Frame boxes in black and white, and name them. The frame lies outside, so that the class's colour still shows."""
     draw = ImageDraw.Draw(picture)
-    outwards = np.array([-1, -1, 1, 1])
-    for box in boxes:
-        draw.rectangle((box + 4 * outwards).tolist(), outline="white", width=4)
-        draw.rectangle((box + 3 * outwards).tolist(), outline=MISTAKE_COLOUR, width=2)
+    boxes = mistakes.boxes
+    if mistakes.corners is None:
+        outwards = np.array([-1, -1, 1, 1])
+        for box in boxes:
+            draw.rectangle((box + 4 * outwards).tolist(), outline="white", width=4)
+            draw.rectangle((box + 3 * outwards).tolist(), outline=MISTAKE_COLOUR, width=2)
+    else:
+        frames = rectangles_around(
+            shapely.buffer(polygons_of(mistakes.corners), 3, cap_style="square", join_style="mitre")
+        )
+        for frame in frames:
+            draw_outline(draw, frame, "white", 4)
+            draw_outline(draw, frame, MISTAKE_COLOUR, 2)
 
     text_size = TEXT_SIZE if len(boxes) <= MOST_CAPTIONS else SMALL_TEXT_SIZE
     named = np.arange(len(boxes))
     if len(boxes) > MOST_MISTAKE_CAPTIONS:
-        _, named = np.unique(class_ids, return_index=True)
+        _, named = np.unique(mistakes.classes, return_index=True)
     placed: list[tuple[Image.Image, int, int]] = []
     for index in named.tolist():
         tab = caption(labels[index], MISTAKE_COLOUR, text_size)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from turned_boxes import annotation, rectangle
 
 from memdet import Instances
@@ -11,6 +12,7 @@ from memdet.engine.job import Validation
 from memdet.evaluation import scoring
 from memdet.evaluation.analysis import find_mistakes, summarise
 from memdet.evaluation.scoring import score, truth_for
+from memdet.report import pictures
 
 CLASSES = ["plane", "ship", "harbor"]
 # What dota_evaluation_task1.py of DOTA_devkit gives for `scenes()`. The test that runs it checks this figure.
@@ -119,3 +121,12 @@ def test_mistakes_in_a_crowded_image_are_the_same_in_parts(monkeypatch):
     monkeypatch.setattr(scoring, "MOST_PAIRS", 0)
     monkeypatch.setattr(scoring, "PART_SIZE", 8)
     np.testing.assert_equal(vars(find_mistakes(truth_for(record, found), found)), vars(whole))
+
+
+def test_the_report_frames_a_missed_box_along_its_own_sides(tmp_path):
+    Image.new("RGB", (640, 512), "grey").save(tmp_path / "a.png")
+    record = {"file_name": str(tmp_path / "a.png"), "height": 512, "width": 640}
+    record["annotations"] = [annotation(rectangle(300, 300, 200, 20, 45))]
+    sheet = np.asarray(pictures._comparison(CLASSES, record, detections([], np.zeros(0, int), [])))
+    is_black = (sheet[pictures.HEADING_HEIGHT :] == pictures.MISTAKE_COLOUR).all(2)
+    assert is_black[300, 315:322].any() and not is_black[340:400, 200:260].any()  # the latter is a corner of its hull
