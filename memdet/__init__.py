@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from memdet.api.audit import audit
     from memdet.api.compare import compare
     from memdet.api.estimate import estimate_memory, estimate_time
     from memdet.api.evaluate import evaluate
@@ -33,6 +34,7 @@ __all__ = [
     "ImageMasks",
     "Instances",
     "TorchvisionDetector",
+    "audit",
     "compare",
     "estimate_memory",
     "estimate_time",
@@ -58,6 +60,7 @@ _HOMES = {
     "ImageMasks": "structures",
     "Instances": "structures",
     "TorchvisionDetector": "models.from_torchvision",
+    "audit": "api.audit",
     "compare": "api.compare",
     "estimate_memory": "api.estimate",
     "estimate_time": "api.estimate",

@@ -1,7 +1,7 @@
 """`memdet.evaluate`: a trained model's scores on labelled images."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,8 @@ def evaluate(
     )
     # Thresholds that need no prediction are settled first, so that a mistake in them is told at once.
     thresholds = None
-    if goal is None:
-        thresholds = _given_thresholds(detector, threshold)
+    if goal is None or detector.validation_sweep:
+        thresholds = detector.thresholds(threshold, recall=recall, precision=precision)
 
     labelled = choose_images(detector, data, split, **dataset_keys)
     images = f"{len(labelled)} {labelled.split} images of {labelled.source}"
@@ -102,16 +102,6 @@ def evaluate(
         facts = [detector.describe(), images]
         scores.report = write_scores_report(folder, detector.classes, summary, predicted, thresholds, facts)
     return scores
-
-
-def _given_thresholds(detector: Detector, threshold: Threshold | None) -> Thresholds:
-    if not isinstance(threshold, Mapping):
-        return Thresholds(detector.threshold if threshold is None else threshold)
-    by_class = {}
-    for name, value in threshold.items():
-        if name is not None:
-            by_class |= dict.fromkeys(detector.class_ids(name), value)
-    return Thresholds(threshold.get(None, detector.threshold), by_class)
 
 
 def _predict_and_write(

@@ -41,6 +41,7 @@ from memdet.planner.driver import fit
 from memdet.runs.checkpoints import Checkpoint, Progress, drop_later_progress, read_last_checkpoint
 from memdet.runs.folder import claim_folder, locked, named_folder
 from memdet.runs.layout import PREDICTIONS_FOLDER, REPORT_FILE, holds_run
+from memdet.runs.next_steps import next_steps
 from memdet.runs.run import describe_run
 
 logger = logging.getLogger(__name__)
@@ -181,6 +182,8 @@ def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Commu
         logger.info("Done. The run is in %s: open %s.", folder, folder / REPORT_FILE)
         if (folder / PREDICTIONS_FOLDER).is_dir():
             logger.info("Pictures of its predictions are in %s.", folder / PREDICTIONS_FOLDER)
+        for line in next_steps(folder):
+            logger.info(line)
     return _result(folder, job, progress)
 
 

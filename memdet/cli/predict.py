@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memdet.cli.run_options import add_prediction_options, add_run, is_override
+from memdet.cli.run_options import add_prediction_options, add_run, add_threshold_options, is_override
 from memdet.cli.selection import know_registered_names
 from memdet.data.options import WRITTEN_FORMATS
 from memdet.errors import DataError, InputError
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="images, videos or folders of them; or one camera (0, camera:1) or stream (rtsp://...). "
         "A KEY=VALUE, such as model.nms_threshold=0.3, is an override",
     )
-    parser.add_argument("--threshold", metavar="T", type=_threshold, help="least score (default: the run's best F1)")
+    add_threshold_options(parser)
     parser.add_argument("--classes", metavar="A,B", action="append", help="keep only these classes")
     parser.add_argument("--labels", metavar="DIR", type=Path, help="write labels here, to correct and train on")
     parser.add_argument(
@@ -104,7 +104,9 @@ def run(arguments: argparse.Namespace) -> int:
     options = {"weights": arguments.weights, "device": arguments.device, "overrides": overrides}
     detector = Detector.load(arguments.run, **options, tile_size=arguments.tile_size)
     classes = arguments.classes and detector.class_ids(_classes(arguments.classes, detector.classes))
-    print(f"Using {detector.describe()}, at threshold {_explain(detector, arguments.threshold)}.", file=sys.stderr)
+    thresholds = detector.thresholds(arguments.threshold, recall=arguments.recall, precision=arguments.precision)
+    threshold_text = thresholds.describe(detector.classes) + _reason_for_threshold(detector, arguments)
+    print(f"Using {detector.describe()}, at threshold {threshold_text}.", file=sys.stderr)
 
     with ExitStack() as stack:
         writers: list[Callable[[Result], None]] = []
@@ -127,7 +129,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         batch_size = arguments.batch_size or detector.predictor.default_batch_size
         results = detector.predict_all(
-            inputs, arguments.threshold, batch_size=batch_size, classes=classes, rate_doubt=bool(arguments.labels)
+            inputs, thresholds, batch_size=batch_size, classes=classes, rate_doubt=bool(arguments.labels)
         )
         tally = _write_all(results, writers, stream)
         notes = labels.finish() if arguments.labels else []
@@ -183,15 +185,6 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _threshold(text: str) -> float:
-    try:
-        if 0 <= float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"'{text}' is not a score between 0 and 1")
-
-
 def _classes(words: list[str], known: list[str]) -> list[str | int]:
     """Return the names and indices that --classes lists. A class's own name may hold a comma, or be a number."""
     names = []
@@ -208,15 +201,21 @@ def _classes(words: list[str], known: list[str]) -> list[str | int]:
     return classes
 
 
-def _explain(detector: "Detector", threshold: float | None) -> str:
-    if threshold is not None:
-        return f"{threshold:g}"
+def _reason_for_threshold(detector: "Detector", arguments: argparse.Namespace) -> str:
+    from memdet.inference.thresholds import Goal
+
+    if arguments.threshold is not None:
+        return ""
     if detector.run is None and detector.description is not None:
-        return f"{detector.threshold:g} (stored in the file)"
+        return " (stored in the file)"
     if detector.summary is None or detector.summary.operating_point is None:
-        return f"{detector.threshold:g} (the default)"
+        return " (the default)"
     where = "on the training images" if detector.summary.on_training_images else "in validation"
-    return f"{detector.threshold:g} (the best F1 {where})"
+    goal = Goal.of(None, arguments.recall, arguments.precision)
+    if goal is None:
+        return f" (the best F1 {where})"
+    point = detector.operating_point_for(goal)
+    return f" (precision {100 * point['precision']:.1f} and recall {100 * point['recall']:.1f} {where})"
 
 
 def _print(result: "Result") -> None:

@@ -15,7 +15,11 @@ def add_run(parser: argparse.ArgumentParser, *, device: bool = True) -> None:
     parser.add_argument(
         "run", metavar="RUN", help=f"a run folder, a weights file in one, {onnx}or a preset for COCO weights"
     )
-    parser.add_argument("--weights", metavar="W", help="best (the default) or final; for a preset, a local copy")
+    parser.add_argument(
+        "--weights",
+        metavar="W",
+        help="best (the default), final, or last for the last checkpoint. For a preset, a local copy of its weights",
+    )
     add_registration(parser)
     if device:
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")

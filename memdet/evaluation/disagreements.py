@@ -28,7 +28,7 @@ SAME_OBJECT_IOU = 0.5  # as in scoring
 NEAR_IOU = 0.25  # a detection that overlaps a label less than this is of something else
 TIGHT_IOU = 0.75  # a box that fits the detection this well is never called loose
 LOOSEST_IOU = 0.4  # and one that fits no better than this is as loose as can be
-PART_SHARE = 0.7  # a detection with this share of its area inside a label of its class is a part of that object
+NESTED_SHARE = 0.7  # if this much of one box lies in another of its class, the detection is no further object
 COMPARABLE_SHARE = 0.6  # of a detection's score, for another to be comparable with it
 LEAST_RIVAL = 0.25  # of its usual score, for a detection of another class to be suggested
 PRIOR_LABELS = 5  # a class with few labels borrows the usual values of all classes, with the weight of this many
@@ -124,9 +124,9 @@ def _pair(truth: Instances, found: Instances, is_relevant: NDArray[np.bool_]) ->
     is_taken = best_fitting_score[pairs.columns] >= COMPARABLE_SHARE * found.scores[pairs.rows]
     is_its_object = fits | (is_near & ~is_taken)
     is_in_crowd = is_crowd & (pairs.share_of_row >= SAME_OBJECT_IOU)
-    is_part = is_same_class & (pairs.share_of_row >= PART_SHARE)
+    is_nested = is_same_class & (np.maximum(pairs.share_of_row, pairs.share_of_column) >= NESTED_SHARE)
     is_unlabelled = is_relevant.copy()
-    is_unlabelled[pairs.rows[is_its_object | is_in_crowd | is_part]] = False
+    is_unlabelled[pairs.rows[is_its_object | is_in_crowd | is_nested]] = False
     unlabelled = np.flatnonzero(is_unlabelled)
     return _Pairs(
         detections=pairs.rows[is_near],

@@ -27,6 +27,7 @@ from memdet.inference.onnx_model import OnnxModel
 from memdet.inference.predictor import ImageResult, Predictor, Source
 from memdet.inference.result import Result, doubt_of
 from memdet.inference.stream import Stream, is_stream
+from memdet.inference.thresholds import Goal, SweepTable, Threshold, Thresholds
 from memdet.inference.tiles import tiling_for
 from memdet.memory.cards import installed_card
 from memdet.memory.limit import is_out_of_memory
@@ -69,10 +70,16 @@ class Detector:
         self.classes = list(classes)
         self.run = run
         self._source = source  # of weights that are in no run
-        self.summary: Summary | None = read_summaries(run.folder).get(run.choice or "") if run else None
+        summaries = read_summaries(run.folder) if run else {}
+        self.summary: Summary | None = summaries.get(run.choice or "") if run else None
         self.description = run.description if run else None
         self.threshold = self.summary.threshold if self.summary else DEFAULT_THRESHOLD
-        self.fingerprint = self.summary.fingerprint if self.summary else None  # of the validation images
+        any_validation = self.summary or summaries.get("best")  # a checkpoint has the same images, if no scores
+        self.fingerprint = any_validation.fingerprint if any_validation else None  # of the validation images
+        # Precision and recall in validation, at each threshold. They hold only if the model predicts as it did then.
+        self.validation_sweep: SweepTable | None = None
+        if self.summary and self.summary.sweep and tile_size is None:
+            self.validation_sweep = self.summary.sweep
         if isinstance(model, OnnxModel):
             self.description, self.threshold, self.fingerprint = model.description, model.threshold, model.fingerprint
         self.pixel_rule = self.description.pixel_rule if self.description else DEFAULT_RULE
@@ -99,7 +106,8 @@ class Detector:
         """Load a run folder, a weights file in one, an export, a checkpoint of the rfdetr package, or a preset's name.
 
         A preset's name stands for its COCO weights.
-        For a run, `weights` is `best` (the default, if it has them) or `final`; for a preset, a local copy.
+        For a run, `weights` is `best` (the default, if it has them), `final`, or `last` for its last checkpoint.
+        For a preset, it is a local copy.
         `device` is `auto`, `cpu`, `cuda` or `cuda:N`. `overrides` sets keys such as `model.nms_threshold`.
         `tile_size` is the side of the windows that the model is shown: by default the run's, and 0 for whole images.
         """
@@ -118,8 +126,11 @@ class Detector:
         arguments, file = opened.description.arguments, opened.folder / CONFIG_FILE
         kind = trained_class(opened.description, opened.folder)
         require_data(arguments, file, "arguments", taken_by=kind)
-        model = opened.load_model(_changed_arguments(arguments, overrides, file))
-        return cls(model, opened.classes, device=device, run=opened, tile_size=tile_size)
+        changes = _changed_arguments(arguments, overrides, file)
+        detector = cls(opened.load_model(changes), opened.classes, device=device, run=opened, tile_size=tile_size)
+        if changes:
+            detector.validation_sweep = None
+        return detector
 
     @property
     def execution(self) -> Execution:
@@ -128,17 +139,20 @@ class Detector:
     def predict(
         self,
         image: ImageSource,
-        threshold: float | None = None,
+        threshold: Threshold | Thresholds | None = None,
         *,
+        recall: float | None = None,
+        precision: float | None = None,
         batch_size: int | None = None,
         classes: Classes | None = None,
     ) -> Result:
-        """Return the detections of `classes` that score at least `threshold`, which defaults to `self.threshold`.
+        """Return the detections of `classes` that reach the threshold. `thresholds` explains how it is chosen.
 
         An array is (height, width) or (height, width, channels), and a tensor has its channels first, in RGB order.
         Deep pixels and further bands are read as in training.
         """
-        ((outcome, result),) = self._outcomes([input_of(image, self.pixel_rule)], threshold, batch_size, classes)
+        thresholds = self.thresholds(threshold, recall=recall, precision=precision)
+        ((outcome, result),) = self._outcomes([input_of(image, self.pixel_rule)], thresholds, batch_size, classes)
         if outcome.error is not None:
             raise outcome.error
         return result
@@ -148,8 +162,10 @@ class Detector:
     def predict_all(
         self,
         images: ImageSource | Iterable[ImageSource] | Stream | int,
-        threshold: float | None = None,
+        threshold: Threshold | Thresholds | None = None,
         *,
+        recall: float | None = None,
+        precision: float | None = None,
         batch_size: int | None = None,
         classes: Classes | None = None,
         rate_doubt: bool = False,
@@ -160,6 +176,7 @@ class Detector:
         camera, so it is read ahead only if a `batch_size` is given. `images` may also be a camera's number or a
         stream's address. With `rate_doubt`, each result has its `doubt`, for which near misses count too.
         """
+        thresholds = self.thresholds(threshold, recall=recall, precision=precision)
         if isinstance(images, str | int) and is_stream(images):
             images = Stream(images)
         if isinstance(images, Stream):
@@ -167,8 +184,47 @@ class Detector:
         elif batch_size is None and isinstance(images, Iterator):
             batch_size = 1
         inputs = inputs_of(images, self.pixel_rule)
-        for _, result in self._outcomes(inputs, threshold, batch_size, classes, rate_doubt):
+        for _, result in self._outcomes(inputs, thresholds, batch_size, classes, rate_doubt):
             yield result
+
+    def thresholds(
+        self,
+        threshold: Threshold | Thresholds | None = None,
+        *,
+        recall: float | None = None,
+        precision: float | None = None,
+    ) -> Thresholds:
+        """Return the least score that a detection of each class needs. By default it is `self.threshold`.
+
+        `threshold` is one score for all classes, or a dict such as {"cat": 0.3}. The classes that a dict leaves out
+        take the score under its key None, or else the default. `recall` or `precision`, from 0 to 1, takes the
+        threshold that reached it in validation.
+        """
+        goal = Goal.of(threshold, recall, precision)
+        if goal:
+            return Thresholds(self.operating_point_for(goal)["threshold"])
+        if isinstance(threshold, Thresholds):
+            return threshold
+        if not isinstance(threshold, Mapping):
+            return Thresholds(self.threshold if threshold is None else threshold)
+        by_class: dict[int, float] = {}
+        for name, value in threshold.items():
+            if name is not None:
+                by_class |= dict.fromkeys(self.class_ids(name), value)
+        return Thresholds(threshold.get(None, self.threshold), by_class)
+
+    def operating_point_for(self, goal: Goal) -> dict[str, float]:
+        """Return the threshold that reaches a goal, with the precision and recall that it had in validation."""
+        if self.validation_sweep:
+            return goal.choose(self.validation_sweep)
+        if self.summary and self.summary.sweep:
+            reason = "The run was validated with other settings than these"
+        else:
+            reason = "These weights come with no record of their validation"
+        raise InputError(
+            f"{reason}, so the threshold for a {goal} is unknown. `memdet eval` with the same arguments and "
+            f"--{goal.measure} {goal.share:g} measures it. Give the threshold that it prints to --threshold."
+        )
 
     def warn_if_huge(self, outcome: ImageResult) -> None:
         """Say once that an image which was shown whole is far larger than those in training."""
@@ -204,7 +260,7 @@ class Detector:
     def _outcomes(
         self,
         inputs: Iterable[Input],
-        threshold: float | None,
+        thresholds: Thresholds,
         batch_size: int | None,
         classes: Classes | None,
         rate_doubt: bool = False,
@@ -216,8 +272,9 @@ class Detector:
                 origins.append(origin)
                 yield file, read
 
-        threshold = self._checked(threshold)
-        lowest_score = NEAR_MISS_SHARE * threshold if rate_doubt else threshold
+        lowest_score = thresholds.lowest
+        if rate_doubt:
+            lowest_score *= NEAR_MISS_SHARE
         with explaining_memory():
             for outcome in self.predictor.run(sources(), batch_size, lowest_score):
                 self.warn_if_huge(outcome)
@@ -225,16 +282,10 @@ class Detector:
                 if kept is not None:
                     result = replace(result, detections=tuple(item for item in result if item.class_id in kept))
                 if rate_doubt:
-                    doubt = doubt_of((item.score, threshold) for item in result)
-                    above = tuple(item for item in result if item.score >= threshold)
-                    result = replace(result, detections=above, doubt=doubt)
-                yield outcome, result.found_in(origins.popleft())
-
-    def _checked(self, threshold: float | None) -> float:
-        threshold = self.threshold if threshold is None else threshold
-        if not 0 <= threshold <= 1:
-            raise InputError(f"The threshold is {threshold}, but scores lie between 0 and 1.")
-        return threshold
+                    doubt = doubt_of((item.score, thresholds.of(item.class_id)) for item in result)
+                    result = replace(result, doubt=doubt)
+                above = tuple(item for item in result if item.score >= thresholds.of(item.class_id))
+                yield outcome, replace(result, detections=above).found_in(origins.popleft())
 
 
 @contextmanager

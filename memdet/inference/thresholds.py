@@ -72,8 +72,8 @@ class Goal:
 
     def choose(self, sweep: SweepTable) -> dict[str, Any]:
         """Return the row of the sweep that reaches the goal and gives up least, or say what can be reached."""
-        rows: list[dict[str, Any]] = [dict(zip(sweep, row, strict=True)) for row in zip(*sweep.values(), strict=True)]
-        rows = [row for row in rows if row["recall"]]
+        rows: list[dict[str, Any]] = [dict(zip(sweep, row, strict=True)) for row in zip(*sweep.values(), strict=False)]
+        rows = [row for row in rows if row.get("threshold") and row.get("recall") and row.get("precision")]
         if not rows:
             raise InputError(f"No threshold gives a {self}: the model finds none of the objects in validation.")
         reaching = [row for row in rows if row[self.measure] >= self.share]

@@ -164,6 +164,29 @@ def label_fingerprints(folder: Path) -> dict[str, str]:
         return {}
 
 
+def last_whole_checkpoint(folder: Path) -> Path | None:
+    """Return the path of the newest checkpoint that is not damaged, without loading it."""
+    for path in reversed(checkpoints_in(folder).values()):
+        with path.open("rb") as file:
+            if _is_whole(file):
+                return path
+        logger.warning("%s is damaged, and is passed over.", path)
+    return None
+
+
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """Return a checkpoint's weights, and their moving averages. The second is empty if the run keeps none."""
+    content = _read(path)
+    if content is None:
+        raise InputError(f"{path} is damaged. Give the run's folder with --weights last, to take an earlier one.")
+    weights = content.get("model")
+    averages = content.get("average") if content.get("average_updates") else {}
+    for tensors in (weights, averages):
+        if not isinstance(tensors, dict) or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+            raise InputError(f"{path} is not a checkpoint that memdet wrote.")
+    return content["model"], averages or {}
+
+
 def _read(path: Path) -> dict[str, Any] | None:
     """Return a checkpoint's content, or None if the file is damaged."""
     try:

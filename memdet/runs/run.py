@@ -1,5 +1,6 @@
 """A trained model in its run folder."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,15 @@ from memdet.errors import ConfigError, InputError, MemdetError, WeightsError
 from memdet.files import replacing
 from memdet.models import registered_name
 from memdet.models.protocol import DetectionModel
+from memdet.runs.checkpoints import last_whole_checkpoint, read_weights
 from memdet.runs.description import DETECTRON2_FAMILY, RunDescription, recorded_sections
-from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES
+from memdet.runs.layout import CONFIG_FILE, WEIGHTS_FILES, checkpoints_in
 from memdet.runs.own_class import called_arguments, trained_class
+from memdet.runs.stopped import is_finished
+
+LAST = "last"  # beside the keys of WEIGHTS_FILES: the weights in the last checkpoint
+
+logger = logging.getLogger(__name__)
 
 
 def describe_run(
@@ -75,14 +82,19 @@ class Run:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], weights: str | None = None) -> "Run":
-        """Open a run folder, or a weights file in one. Unless told, take the best weights, else the final ones."""
+        """Open a run folder, or a weights file or a checkpoint in one.
+
+        Unless told, take the best weights, else the final ones, else those in the last checkpoint.
+        """
         path = Path(path).expanduser()
         if not path.exists():
             raise InputError(f"{path}: there is no such run folder or weights file.")
         if path.is_dir():
-            return cls(path, RunDescription.read(path), _choose_weights(path, weights))
-        if path.suffix != ".safetensors":
-            raise InputError(f"{path} is neither a run folder nor a .safetensors file in one.")
+            run = cls(path, RunDescription.read(path), _choose_weights(path, weights))
+            run._say_if_unfinished()
+            return run
+        if path.suffix != ".safetensors" and path not in checkpoints_in(path.parent).values():
+            raise InputError(f"{path} is neither a run folder, nor a .safetensors file or a checkpoint in one.")
         if weights is not None and path.name != WEIGHTS_FILES.get(weights):
             raise InputError(f"{path} already names the weights. To take the {weights} ones, give the run's folder.")
         return cls(path.parent, RunDescription.read(path.parent), path)
@@ -115,15 +127,43 @@ class Run:
         if model.arguments["num_classes"] != len(self.classes):
             counts = f"names {len(self.classes)} classes, but its model has {model.arguments['num_classes']}"
             raise InputError(f"{described_in} {counts}.")
-        try:
-            tensors = load_file(self.weights_path)
-        except (OSError, SafetensorError) as error:
-            raise WeightsError(f"{self.weights_path} is damaged or was not copied whole: {error}") from error
+        tensors, averages = self._read_tensors()
         differences = describe_differences(model.state_dict(), tensors)
+        # Training validates and saves the average of the weights, if it keeps one. It has no frozen parameters.
+        by_name = dict(model.named_parameters()) | model.state_dict(keep_vars=True)
+        averaged = {name: by_name[name] for name in averages if name in by_name}
+        differences = differences or describe_differences(averaged, averages)
         if differences:
             raise WeightsError(f"{self.weights_path} was not made for the model in {described_in}: {differences}.")
         model.load_state_dict(tensors)
+        for name, average in averages.items():
+            averaged[name].detach().copy_(average)
         return model.eval()
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.weights_path.suffix != ".safetensors"
+
+    def _read_tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the weights, and the moving averages that a checkpoint may hold of some of them."""
+        if self.is_checkpoint:
+            return read_weights(self.weights_path)
+        try:
+            return load_file(self.weights_path), {}
+        except (OSError, SafetensorError) as error:
+            raise WeightsError(f"{self.weights_path} is damaged or was not copied whole: {error}") from error
+
+    def _say_if_unfinished(self) -> None:
+        last_step = max(checkpoints_in(self.folder), default=None)
+        if last_step is None or is_finished(self.folder):
+            return
+        if self.is_checkpoint:
+            which = "These are the weights in its last checkpoint, for which validation has chosen no threshold."
+        else:
+            which = (
+                f"These are its {self.choice} weights so far. --weights last takes the checkpoint of step {last_step}."
+            )
+        logger.warning("The run in %s has not finished. %s", self.folder, which)
 
 
 def describe_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> str:
@@ -138,13 +178,22 @@ def describe_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) 
 
 
 def _choose_weights(folder: Path, weights: str | None) -> Path:
-    if weights is not None and weights not in WEIGHTS_FILES:
-        raise InputError(f"A run's weights are 'best' or 'final', not {weights!r}.")
-    names = [WEIGHTS_FILES[weights]] if weights else list(WEIGHTS_FILES.values())
+    if weights not in (None, LAST, *WEIGHTS_FILES):
+        raise InputError(f"A run's weights are 'best', 'final' or 'last', not {weights!r}.")
+    names = [name for choice, name in WEIGHTS_FILES.items() if weights in (None, choice)]
     for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise WeightsError(
-        f"{folder} has no {' or '.join(names)}. Training writes the best weights after an evaluation and the final "
-        "ones at its end; `memdet train --resume` carries on a run that was stopped."
+
+    if weights in (None, LAST):
+        checkpoint = last_whole_checkpoint(folder)
+        if checkpoint:
+            return checkpoint
+        names.append("checkpoint")
+    message = (
+        f"{folder} has no {' or '.join(names)}. Training writes the best weights after an evaluation, and the final "
+        "ones at its end. `memdet train --resume` carries on a run that was stopped."
     )
+    if weights in WEIGHTS_FILES and checkpoints_in(folder):
+        message += " To try its last checkpoint, give --weights last."
+    raise WeightsError(message)

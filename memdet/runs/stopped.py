@@ -17,12 +17,12 @@ MOST_LISTED = 10
 
 def stopped_runs() -> list[Path]:
     """Return the runs under output/ that did not reach their end, the latest first."""
-    return [folder for folder in _runs() if not _is_finished(folder)]
+    return [folder for folder in _runs() if not is_finished(folder)]
 
 
 def last_run_on(source: Any) -> Path | None:
     """Return the latest of memdet's own runs under output/ that was trained on this data. A stopped one goes first."""
-    for folder in sorted(_runs(), key=_is_finished):
+    for folder in sorted(_runs(), key=is_finished):
         try:
             record = RunDescription.read(folder)
         except InputError:  # it is damaged, or is of a detectron2 config
@@ -44,13 +44,13 @@ def how_to_resume(runs: list[Path]) -> str:
     lines = ["--resume needs the run's folder. These runs have not finished:"]
     for folder in runs[:MOST_LISTED]:
         step = max(checkpoints_in(folder), default=0)
-        lines.append(f"  at step {step}:  memdet train --resume --output {_quoted(folder)}")
+        lines.append(f"  at step {step}:  memdet train --resume --output {quoted(folder)}")
     if len(runs) > MOST_LISTED:
         lines.append(f"  and {len(runs) - MOST_LISTED} older ones in {RUNS}")
     return "\n".join(lines)
 
 
-def _is_finished(folder: Path) -> bool:
+def is_finished(folder: Path) -> bool:
     """A finished run that was lengthened and then stopped has a checkpoint from after its final weights."""
     if not (folder / WEIGHTS_FILES["final"]).exists():
         return False
@@ -61,5 +61,6 @@ def _is_finished(folder: Path) -> bool:
         return True
 
 
-def _quoted(path: Path) -> str:
+def quoted(path: Path) -> str:
+    """Return a path as it is typed in this system's shell."""
     return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))

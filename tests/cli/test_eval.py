@@ -244,3 +244,18 @@ def test_a_dataset_key_changes_how_the_labels_are_read(trained, capsys):
     words = trained / "run", "--data", trained / "data", "--split", "train"
     scores, _ = evaluate(capsys, *words, "dataloader.dataset.classes={disc: star, triangle: star}")
     assert scores["bbox/AP-disc"] is None is scores["bbox/AP-triangle"] and scores["bbox/AP-star"] == scores["bbox/AP"]
+
+
+def test_a_recall_is_taken_from_validation_and_measured_again_where_the_weights_have_no_record(trained, capsys):
+    run = trained / "run"
+    most = memdet.Detector.load(run, weights="final").summary.sweep["recall"][0]
+    stored, _ = evaluate(capsys, run, "--weights=final", "--recall", most)
+    assert stored["operating_point"]["recall"] == most > 0
+
+    # The last checkpoint has the final weights. Its threshold is not chosen on the images that are scored.
+    measured, _ = evaluate(capsys, run, "--weights=last", "--recall", most, "--split=train")
+    assert measured["operating_point"]["threshold"] == stored["operating_point"]["threshold"]
+
+    by_class = evaluate(capsys, run, "--weights=final", "--threshold=0.001,disc=1")[0]["by_class"]
+    assert by_class["disc"] == {"threshold": 1, "precision": None, "recall": 0}
+    assert by_class["star"]["threshold"] == 0.001
