@@ -28,6 +28,8 @@ FIRST_COUNTED_STEP = {"memdet": 150, "other": 5}
 WEIGHTS = {"vitdet_s": "backbone", "rfdetr_nano": "none", "detr_r50": "coco", "yolos_small": "none"}
 # The process then does only the step's work. And `auto` would choose ViTDet's attention by the card's own time.
 CHANGED = ["dataloader.train.num_workers=0", "train.eval_period=0", "train.attention=triton"]
+# One pass, as in the package's own default and in release 0.2.0.
+CHANGED_IN = {"rfdetr_nano": ["dataloader.train.total_batch_size=4"]}
 
 
 class EnoughStepsError(Exception):
@@ -37,7 +39,7 @@ class EnoughStepsError(Exception):
 def compare_sides(card: str, against: Path | None, overrides: Sequence[str]) -> None:
     print(f"A step on bccd, on a simulated RTX {card}: the mean of {COUNTED_STEPS} steps, once the run has settled.")
     print(f"Changed from the presets: {' '.join([*CHANGED, *overrides])}, and random weights for RF-DETR and YOLOS.")
-    print("The rfdetr package's matching on the card is left out, in its favour.")
+    print("RF-DETR takes 4 images a step. The rfdetr package's matching on the card is left out, in its favour.")
     for preset, peer in PEERS.items():
         sides: dict[str, tuple[str, Path, list[str]]] = {"memdet": ("memdet", ROOT, [])}
         sides["memdet, train.cuda_graphs=False"] = "other", ROOT, ["train.cuda_graphs=False"]
@@ -86,7 +88,7 @@ def costs_of_steps(card: Any, preset: str, side: str, overrides: Sequence[str]) 
             take_step()
         return real_step(train_step, samples, *rest)
 
-    data, settings = Path(os.environ["MEMDET_TEST_DATA"], "bccd"), [*CHANGED, *overrides]
+    data, settings = Path(os.environ["MEMDET_TEST_DATA"], "bccd"), [*CHANGED, *CHANGED_IN.get(preset, []), *overrides]
     with (
         tempfile.TemporaryDirectory() as run,
         patch.object(TrainStep, "__call__", watched_step),

@@ -60,7 +60,11 @@ def main() -> None:
     import simulated_card
 
     card = simulated_card.install(CARD, dry=True)
-    count_steps(card, options.preset, options.objects)
+    import torch
+
+    # The package scripts its two mask losses. Fusing them would need a compiler, which the card does not simulate.
+    with torch.jit.optimized_execution(False):
+        count_steps(card, options.preset, options.objects)
     if faults := card.faults():
         raise SystemExit("\n".join(faults))
 

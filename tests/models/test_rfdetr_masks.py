@@ -12,8 +12,10 @@ from saved_runs import photo, saved_run
 from scipy.stats import kstest
 
 import memdet
+from memdet.config.selection import Selection
 from memdet.errors import WeightsError
 from memdet.execution import DeviceProfile, Execution
+from memdet.jobs.resolve import resolve
 from memdet.memory.cards import find_card
 from memdet.models.pretrained.sources import Pretrained
 from memdet.models.rfdetr.mask_loss import MaskCriterion
@@ -205,3 +207,62 @@ def test_every_size_fits_6_gb_with_200_objects_in_an_image(size):
     tuned = tune(costs, card.budget_bytes)
     assert costs.job.settings.total_batch_size == 16
     assert tuned.optimizer_state == "fp32" and tuned.reserved_gib <= card.budget_bytes / 2**30
+
+
+def write_published(folder, kind, **options):
+    """A config.json and a preprocessor's config in the shape of the Hub's Roboflow/rf-detr-small or -seg-small."""
+    import transformers
+
+    side, patch_size = {"ObjectDetection": (512, 16), "InstanceSegmentation": (384, 12)}[kind]
+    vit = dict(hidden_size=384, num_attention_heads=6, num_windows=2, image_size=side, patch_size=patch_size)
+    backbone = transformers.RfDetrDinov2Config(**vit, out_features=["stage3", "stage6", "stage9", "stage12"])
+    config = transformers.RfDetrConfig(
+        backbone_config=backbone, architectures=[f"RfDetrFor{kind}"], decoder_n_points=2, num_labels=91, **options
+    )
+    config.save_pretrained(folder)
+    transformers.RfDetrImageProcessor(size={"height": side, "width": side}).save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+    return config
+
+
+def resolved(preset, weights, data=None):
+    overrides = {"train.init_checkpoint": str(weights)} | ({"dataloader.dataset.source": str(data)} if data else {})
+    return resolve(Selection(preset, overrides=overrides), "plan")
+
+
+def test_weights_with_masks_choose_their_preset_and_crowded_data_raises_its_queries(tmp_path, real_data):
+    write_published(tmp_path, "InstanceSegmentation", decoder_layers=4, num_queries=100)
+    run = resolved(None, tmp_path, real_data / "nuclei")  # which has up to 198 objects in an image
+    assert (run.name, run.config.model.masks) == ("rfdetr_seg_small", True)
+    assert run.config.model.queries == run.config.model.max_detections == 248
+
+
+def test_weights_for_boxes_leave_a_preset_for_masks_its_own_sizes(tmp_path):
+    write_published(tmp_path, "ObjectDetection", decoder_layers=3)
+    assert resolved(None, tmp_path).name == "rfdetr_small"
+    model = resolved("rfdetr_seg_small", tmp_path).config.model
+    assert (model.masks, model.image_size, model.position_size, model.decoder_layers) == (True, 384, 384, 4)
+
+
+def test_a_preset_for_boxes_that_was_given_masks_passes_them_on_where_the_data_has_some(tmp_path, real_data):
+    run = saved_run(tmp_path / "run", "seg", coco_weights="Roboflow/rf-detr-nano")
+    assert resolved(None, run, real_data / "nuclei").config.model.masks
+    assert not resolved(None, run, real_data / "microcontrollers").config.model.masks
+
+
+@pytest.mark.slow
+def test_a_file_of_the_published_shape_gives_the_masks_of_transformers(tmp_path):
+    from transformers import RfDetrForInstanceSegmentation
+
+    config = write_published(tmp_path, "InstanceSegmentation", decoder_layers=4, num_queries=100, layer_norm_eps=1e-6)
+    torch.manual_seed(0)
+    published = RfDetrForInstanceSegmentation(config).eval()
+    published.save_pretrained(tmp_path)
+
+    model, image = memdet.Detector.load(tmp_path, device="cpu").model.double(), tiny.sample(0, 384, 384).image
+
+    (found,) = model.detect([image], Execution())
+    with torch.no_grad():
+        expected = published.double()(model.pixels([image]))
+    queries = expected.logits.flatten().topk(100).indices // 91
+    torch.testing.assert_close(found.masks.values, expected.pred_masks[0, queries], rtol=0, atol=1e-5)

@@ -17,7 +17,8 @@ from memdet.models.registry import MODELS
 from memdet.runs.description import RunDescription
 from memdet.runs.weights import run_of
 
-NOT_INHERITED = ("num_classes", "masks", "oriented", *ADDRESSES)  # the first three follow the data
+NOT_INHERITED = ("num_classes", "oriented", *ADDRESSES)  # the first two follow the data
+SIZES_IN_PIXELS = ("image_size", "position_size")
 AUGMENTATION = "dataloader.train.augmentation"
 
 logger = logging.getLogger(__name__)
@@ -93,6 +94,14 @@ def _keys_for(architecture: Architecture, draft: Draft, model: Mapping[str, Any]
         defaults = _argument_defaults(draft)
         for name in architecture.input_arguments.keys() & defaults.keys():
             present.setdefault(name, defaults[name])
+
+    # Weights that have a mask head keep it, unless the data has no masks. Weights that have none may gain one.
+    if not wanted.get("masks"):
+        wanted.pop("masks", None)
+    # Weights whose patches get resized, as RF-DETR's are for RF-DETR-Seg, see the same grid in a smaller image.
+    patch_size = wanted.get("patch_size", model.get("patch_size"))
+    if architecture.arguments.get("patch_size", patch_size) != patch_size:
+        wanted = {name: value for name, value in wanted.items() if name not in SIZES_IN_PIXELS}
 
     keys = {}
     for name, value in wanted.items():
