@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from memdet.api.audit import audit
     from memdet.api.compare import compare
+    from memdet.api.convert import convert
     from memdet.api.estimate import estimate_memory, estimate_time
     from memdet.api.evaluate import evaluate
     from memdet.api.export import export
@@ -36,6 +37,7 @@ __all__ = [
     "TorchvisionDetector",
     "audit",
     "compare",
+    "convert",
     "estimate_memory",
     "estimate_time",
     "evaluate",
@@ -62,6 +64,7 @@ _HOMES = {
     "TorchvisionDetector": "models.from_torchvision",
     "audit": "api.audit",
     "compare": "api.compare",
+    "convert": "api.convert",
     "estimate_memory": "api.estimate",
     "estimate_time": "api.estimate",
     "evaluate": "api.evaluate",

@@ -71,10 +71,12 @@ def densest(records: Records) -> tuple[int, str]:
 
 
 def _count(records: Records, classes: list[str]) -> dict[str, Any]:
-    per_class = np.bincount(records.class_ids, minlength=len(classes)).tolist()
+    per_class = np.bincount(
+        records.class_ids[~records.ignored], minlength=len(classes)
+    ).tolist()  # DontCare has no class
     return {
         "images": len(records),
-        "objects": sum(per_class),
+        "objects": len(records.class_ids),
         "masks": int(records.has_mask.sum()),
         "crowd": int(records.crowd.sum()),
         "background_images": int((records.object_counts == 0).sum()),

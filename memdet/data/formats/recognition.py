@@ -7,9 +7,12 @@ from memdet.data.formats.coco import reader as coco
 from memdet.data.formats.labelstudio import reader as labelstudio
 from memdet.data.formats.masks import reader as masks
 from memdet.data.formats.registry import FORMATS
+from memdet.data.formats.shared.collector import Collector
+from memdet.data.formats.shared.text import read_json
 from memdet.data.formats.shared.tree import Tree, stem_of
 from memdet.data.formats.table import reader as table
 from memdet.data.options import DatasetOptions
+from memdet.data.problems import LabelError, Problem
 from memdet.errors import DataError
 
 FILES_SAMPLED = 20  # of each suffix, in the search for a format that memdet knows but does not read
@@ -87,8 +90,17 @@ def _last_resort(tree: Tree) -> str:
     image_count = sum(map(len, tree.images.values()))
     message = f"{tree.start} holds {image_count:,} images and no labels. {_what_is_read()}"
     if others := tree.files(".json", ".txt"):
-        message += f" {others[0]} is none of these."
+        message += f" {_why_not_read(others[0])}"
     raise DataError(message)
+
+
+def _why_not_read(path: str) -> str:
+    if path.lower().endswith(".json"):
+        try:
+            read_json(path, Collector())
+        except LabelError as error:
+            return str(Problem(error.kind, path, str(error), error.place))
+    return f"{path} is none of these."
 
 
 def _what_is_read() -> str:

@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 from turned_boxes import rectangle
 
 import memdet
-from memdet.api.convert import convert
+from memdet import convert
 from memdet.cli import main
 from memdet.data.formats.registry import WRITERS
 from memdet.data.options import WRITTEN_FORMATS

@@ -80,3 +80,10 @@ def test_a_known_format_that_is_not_read_is_refused_by_its_name(tmp_path, name, 
     path = write(tmp_path / name, content)
     with pytest.raises(DataError, match=f"{re.escape(path.name)}.*{format}"):
         load_dataset(tmp_path if whole_folder else path)
+
+
+def test_a_lone_json_file_that_is_not_recognised_is_named_with_what_is_wrong(tmp_path):
+    write_image(tmp_path / "a.png")
+    write(tmp_path / "labels.json", '// exported today\n{"images": []}')
+    with pytest.raises(DataError, match=r"no labels.*labels\.json, line 1: this is not valid JSON"):
+        load_dataset(tmp_path)

@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 
 from memdet.data.formats.shared.text import peek
-from memdet.data.formats.shared.values import to_number
+from memdet.data.formats.shared.values import NUMBER_PATTERN, to_number
 from memdet.data.problems import LabelError
 
 HEADER = re.compile(r"\s*(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
-CORNERS = r"\s*(?:[-+]?[\d.,]*\d\.?(?:e[-+]?\d+)?[ \t;]+){8}"
-NAMED_ROW = re.compile(rf"{CORNERS}(?![-+\d.,e]+(\s|$)|#)\S", re.IGNORECASE)
+CORNERS = rf"\s*(?:{NUMBER_PATTERN}[ \t;]+){{8}}"
+NAMED_ROW = re.compile(rf"{CORNERS}(?!{NUMBER_PATTERN},?(\s|$)|#)\S", re.IGNORECASE)
 NUMBERED_ROW = re.compile(rf"{CORNERS}\d+[ \t]+[012][ \t]*(\r|\n|$)", re.IGNORECASE)
 DIFFICULTIES = ("0", "1", "2")  # DOTA's tiling script gives 2 to an object that the tile's edge cuts
 

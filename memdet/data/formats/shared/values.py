@@ -12,6 +12,7 @@ from memdet.data.problems import LabelError
 
 # "12,5" and "0,125" can only be decimals. "1,250" could also be a thousand and more, so it is refused.
 DECIMAL_COMMA = re.compile(r"[-+]?(0?,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?")
+NUMBER_PATTERN = r"[-+]?[\d.,]*\d\.?(?:e[-+]?\d+)?"  # with any marks for decimals and thousands
 INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")  # colour codes and control characters
 TRUE_WORDS = frozenset({"1", "1.0", "true", "yes"})
 FALSE_WORDS = frozenset({"", "0", "0.0", "false", "no", "none"})

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from memdet.data.formats.shared.csv_text import CsvRow, csv_rows
 from memdet.data.formats.shared.text import unreadable
-from memdet.data.formats.shared.values import is_set, shown
+from memdet.data.formats.shared.values import NUMBER_PATTERN, is_set, shown
 from memdet.data.images.decoding import IMAGE_SUFFIXES
 from memdet.data.problems import LabelError
 
-NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
+NUMBER = re.compile(NUMBER_PATTERN, re.IGNORECASE)
 TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 UNIT = re.compile(r"[(\[]?(px|pixels?|%|percent|mm|cm|text|-+)[)\]]?", re.IGNORECASE)
 BLANKS = frozenset({"", "nan", "na", "n/a", "null", "none", "-"})

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from memdet.data.formats.dota import rows as dota_rows
 from memdet.data.formats.shared.collector import UNSUPPORTED_ADVICE
 from memdet.data.formats.shared.text import peek
-from memdet.data.formats.shared.values import to_integer, to_number
+from memdet.data.formats.shared.values import NUMBER_PATTERN, to_integer, to_number
 from memdet.data.problems import LabelError
 
 OVERSHOOT = 0.25  # how far outside 0 to 1 a value may lie and still be a fraction, which is then clipped
 ROUNDING = 2e-3
-NUMBER = r"[-+]?[\d.,]*\d\.?(?:e[-+]?\d+)?"
-ROW_START = re.compile(rf"\s*[-+\d.,e]+(?:[ \t;]+{NUMBER},?){{4}}|\s*\d+(?:,[\d.]+){{4}}", re.IGNORECASE)
+ROW_START = re.compile(rf"\s*[-+\d.,e]+(?:[ \t;]+{NUMBER_PATTERN},?){{4}}|\s*\d+(?:,[\d.]+){{4}}", re.IGNORECASE)
 BOX_NAMES = ("x", "y", "width", "height")
 # Corners that people clicked one by one, as DOTA's were, miss a true rectangle by up to about this many pixels plus
 # this share of its diagonal.
