@@ -60,9 +60,13 @@ def checked(kind: Any, value: Any, key: str) -> Any:
     return result
 
 
-@cache
 def plain_fields(dataclass_type: Any) -> dict[str, Any]:
     """Return the annotation of each field that takes plain data: switches, numbers, words, and lists of them."""
+    return dict(_plain_fields(dataclass_type))
+
+
+@cache
+def _plain_fields(dataclass_type: Any) -> dict[str, Any]:
     try:
         annotations = get_type_hints(dataclass_type, include_extras=True)
     except NameError:  # a user's subclass may name a type that cannot be looked up from here

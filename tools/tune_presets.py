@@ -16,8 +16,6 @@ from memdet.planner.tiers import preset_costs, settings_of, tune
 from memdet.units import GIB, format_settings
 
 CARDS = {size: Card(f"{size} GB", size * GIB) for size in TIERS_GB}
-# Best first, by published COCO box AP. Cascade models, with three box heads, are left to those who ask.
-BY_ACCURACY = ("vitdet_h", "vitdet_l", "vitdet_b")
 HEADER = "# Written by tools/tune_presets.py. Predicted for bf16, 80 classes and 100 objects in an image.\n"
 HEADER += "# `timing` is in milliseconds on an RTX 3060, as memdet/timing/scaling.py explains.\n"
 ROOT = Path(__file__).resolve().parents[1]
@@ -46,18 +44,9 @@ def write_row(size: int, name: str, tuned: Tuned) -> None:
         known = load_tier(size).presets
     known[name] = tuned
     presets = {model: known[model] for model in MODELS if model in known}
-    tier = Tier(CARDS[size].budget_bytes / GIB, recommend(presets), presets)
+    tier = Tier(CARDS[size].budget_bytes / GIB, presets)
     text = yaml.safe_dump(asdict(tier), sort_keys=False, default_flow_style=None, width=250)
     write_text(tier_path(size), HEADER + text)
-
-
-def recommend(presets: dict[str, Tuned]) -> str:
-    """Return the most accurate model that runs at full speed, with several images a pass; or else the smallest."""
-    for name in BY_ACCURACY:
-        tuned = presets.get(name)
-        if tuned and tuned.checkpointing == "none" and not tuned.on_host and tuned.micro_batch_size > 1:
-            return name
-    return BY_ACCURACY[-1]
 
 
 def in_words(tuned: Tuned) -> str:

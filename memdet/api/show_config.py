@@ -31,7 +31,7 @@ def _with_comments(text: str, reasons: Mapping[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _line_numbers(node: yaml.Node, prefix: str) -> Iterator[tuple[str, int]]:
+def _line_numbers(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
     """Yield each dotted key with the line on which a comment on it can stand."""
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):

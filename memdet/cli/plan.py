@@ -92,9 +92,11 @@ def _facts(plan: "Plan") -> dict[str, str]:
 
 
 def _length_and_time(plan: "Plan") -> list[str]:
+    from memdet.jobs.duration import format_length
+
     sentences = []
     if plan.steps and plan.epochs:
-        sentences.append(f"The run has {plan.steps:,} steps, which make {plan.epochs:.3g} epochs.")
+        sentences.append(f"The run's length is {format_length(plan.steps, plan.epochs)}.")
     elif plan.steps:
         sentences.append(f"The run has {plan.steps:,} steps.")
     elif plan.epochs:

@@ -68,7 +68,7 @@ def _lacks_model_keys(record: RunDescription, records: Sequence[RunDescription])
 
 
 def _flatten(group: Mapping[Any, Any], prefix: str = "") -> Flat:
-    flat = {}
+    flat: Flat = {}
     for name, value in group.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and key not in MAPS:

@@ -26,7 +26,7 @@ SWITCH_OR_NUMBER_AS_TEXT = re.compile(r"yes|no|on|off|true|false|y|n|[-+]?[\d.]+
 
 def check_calls(node: Any, key: str) -> dict[str, bool]:
     """Check every lazy call within `node`. Return the switches that were written as 0 or 1, by key."""
-    switches = {}
+    switches: dict[str, bool] = {}
     for group_key, group in groups_in(node, key):
         if TARGET in group:
             switches |= _check_arguments(group, group_key)
@@ -52,7 +52,7 @@ def exact_types(call: Any) -> dict[str, Any]:
     target = _target_if_found(call)
     spec = spec_of(target)
     if spec is not None:
-        types = dict(plain_fields(spec))
+        types = plain_fields(spec)
         for name in types.keys() & spec.takes_auto:
             types[name] = Literal["auto"] | types[name]
         return types

@@ -54,7 +54,6 @@ class Tier:
     """The settings of every preset for one size of card."""
 
     budget_gib: float
-    recommended: str
     presets: dict[str, Tuned]
 
 
@@ -65,7 +64,7 @@ def tier_path(size_gb: int) -> Path:
 def load_tier(size_gb: int) -> Tier:
     content = yaml.safe_load(tier_path(size_gb).read_text(encoding="utf-8"))
     presets = {name: Tuned(**settings) for name, settings in content["presets"].items()}
-    return Tier(content["budget_gib"], content["recommended"], presets)
+    return Tier(content["budget_gib"], presets)
 
 
 def tier_within(budget_bytes: int) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from memdet.errors import ConfigError
 from memdet.validation import Fraction, check_fields
@@ -31,6 +31,10 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _number_as_text(name: Any) -> Any:
+    return str(name) if type(name) in (int, float) else name
+
+
 def _without_repeats(names: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
@@ -49,7 +53,7 @@ Sources = Annotated[
 ]
 
 # A class that is known by its number may be given as a number.
-ClassName = Annotated[Annotated[str, Field(pattern=r"\S")] | int | float, AfterValidator(str)]
+ClassName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(_number_as_text)]
 ClassesToKeep = Annotated[list[ClassName], Field(min_length=1), AfterValidator(_without_repeats)]
 NewClassNames = Annotated[dict[Annotated[str, Field(pattern=r"\S")], ClassName | None], Field(min_length=1)]
 Classes = Annotated[

@@ -44,6 +44,12 @@ class Scoring:
         return math.ceil(steps / period)
 
 
+def format_length(steps: int, epochs: float) -> str:
+    """As in "615 steps, 24 epochs"."""
+    epochs_text = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
+    return f"{steps:,} step{'' if steps == 1 else 's'}, {epochs_text} epoch{'' if epochs_text == '1' else 's'}"
+
+
 def window_count(records: Records, tiling: Tiling | None) -> int:
     """Count the inputs that the model gets when it predicts on these images."""
     if tiling is None:

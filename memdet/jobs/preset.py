@@ -30,7 +30,7 @@ from memdet.errors import ConfigError, DataError
 from memdet.evaluation.scoring import Evaluation, score
 from memdet.execution import Execution
 from memdet.inference.predictor import ImageResult, predict_records
-from memdet.jobs.duration import window_count
+from memdet.jobs.duration import format_length, window_count
 from memdet.jobs.flips import mirrors_of
 from memdet.models.inputs import PATCH
 from memdet.models.protocol import DetectionModel, Trainable
@@ -332,7 +332,7 @@ class PresetJob(Job):
             "classes": f"{len(self.classes)}: {shown}",
             "input size": f"{self.settings.image_size} pixels on the long side",
             "tiles": self._describe_tiles(),
-            "length": f"{steps} steps, {epochs:.3g} epochs",
+            "length": format_length(steps, epochs),
         }
 
     def describe(self, samples: list[Sample]) -> str:

@@ -109,7 +109,7 @@ def by_dotted_key(node: Any, key: str = "") -> dict[str, Any]:
         node = dict(enumerate(node))
     if not isinstance(node, Mapping):
         return {key: without_addresses(node)}
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, child in node.items():
         flat |= by_dotted_key(child, f"{key}.{name}".lstrip("."))
     return flat

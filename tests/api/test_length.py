@@ -102,7 +102,7 @@ def test_a_plan_has_the_steps_of_the_run_and_their_time_with_validation(data, ca
 
     assert main([*command, "--epochs=50"]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert "The run has 150 steps, which make 50 epochs. On the RTX 3060 a step takes about" in said
+    assert "The run's length is 150 steps, 50 epochs. On the RTX 3060 a step takes about" in said
 
 
 def test_a_run_says_once_what_its_steps_take_after_warming_up(notes):

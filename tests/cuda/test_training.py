@@ -70,3 +70,11 @@ def test_a_run_that_really_runs_out_of_memory_recovers_with_the_same_gradient(ki
     assert squeezed["micro_batch_size"] < 4
     assert squeezed["total_loss"] == pytest.approx(free["total_loss"], rel=0.01)
     assert squeezed["grad_norm"] == pytest.approx(free["grad_norm"], rel=0.03)
+
+
+def test_hours_go_by_timed_steps_and_the_run_shows_its_time_beside_the_prediction(selection):
+    chosen = selection("yolos", "run", {"train.max_iter": None, "train.hours": 1e-9}, batch_size=2)
+    first = memdet.train(**chosen)
+    assert "the run gets 1 of them" in log_of(first) and "predicted time" in log_of(first)
+    memdet.train(resume=True, output=first, overrides={"train.max_iter": 3})
+    assert "was predicted" in log_of(first)

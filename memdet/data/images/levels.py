@@ -45,7 +45,7 @@ class PixelRule:
     colours: str = "auto"  # or `stored`, which takes no notice of alpha and of HDR
 
     @classmethod
-    def of(cls, levels: Any = "auto", bands: Any = "auto", colours: str = "auto") -> "PixelRule":
+    def of(cls, levels: Any = "auto", bands: Any = "auto", colours: Any = "auto") -> "PixelRule":
         """Make a rule from the values of the config's keys, or raise a ConfigError."""
         checked = DatasetOptions(levels=levels, bands=bands, colours=colours)
         levels, bands = checked.levels, checked.bands

@@ -79,7 +79,7 @@ def to_score(draft: Draft) -> list[Change]:
 
     is_its_own_data = record.was_trained_on(to_plain(draft.get(SOURCE)))
     is_memdets_model = bool(record.arguments) and not draft.is_detectron2
-    keys = {}
+    keys: dict[str, Any] = {}
     if is_its_own_data:
         keys |= _splitting(draft, record)
     if is_its_own_data or is_memdets_model:
