@@ -87,21 +87,29 @@ class Stream(Video):
         )
 
     def _frames(self) -> Iterator[Frame]:
-        every_frame = self._with_times(super().__iter__())
+        every_frame = self._every_frame()
         yield from islice(every_frame, 1)  # this opens the source
         if self._is_live:
             yield from _newest_of(every_frame)
         else:
             yield from every_frame
 
-    def _with_times(self, frames: Iterator[Frame]) -> Iterator[Frame]:
-        """Give the frames of a source that has no clock the times at which they arrive."""
+    def _every_frame(self) -> Iterator[Frame]:
         first_arrival = None
-        for frame in frames:
-            if not self._has_clock:
-                first_arrival = first_arrival or time.monotonic()
-                frame = frame._replace(time=round(time.monotonic() - first_arrival, 3))
-            yield frame
+        last_arrival = 0.0
+        try:
+            for frame in super().__iter__():
+                last_arrival = time.monotonic()
+                first_arrival = first_arrival or last_arrival
+                if not self._has_clock:
+                    frame = frame._replace(time=round(last_arrival - first_arrival, 3))
+                yield frame
+        except DataError:
+            if first_arrival is None or not self._is_live:
+                raise
+            # A live stream is joined and left in mid-frame, which in a file would be damage. Only silence is a fault.
+            if time.monotonic() - last_arrival >= PATIENCE_SECONDS:
+                raise DataError(f"{self.path} has sent no frame for {PATIENCE_SECONDS} seconds.") from None
 
     def _open(self) -> Any:
         import av

@@ -145,3 +145,18 @@ def test_a_folder_goes_before_a_camera_of_its_name(tmp_path, monkeypatch):
     assert not any(map(is_stream, ["a.mp4", "2024", "C://photos", tmp_path, True]))
     (tmp_path / "0").mkdir()
     assert not is_stream("0")
+
+
+def test_a_stream_that_falls_silent_is_an_error(serve, monkeypatch):
+    hang_up = threading.Event()
+
+    def answer(request):
+        as_ip_camera(150)(request)  # more than FFmpeg reads ahead to learn the format
+        hang_up.wait()
+
+    monkeypatch.setattr(stream, "PATIENCE_SECONDS", 0.5)
+    try:
+        with pytest.raises(DataError, match="has sent no frame"):
+            list(Stream(f"http://{serve(answer)}/video"))
+    finally:
+        hang_up.set()
