@@ -57,7 +57,7 @@ def as_ip_camera(frames):
         request.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
         request.end_headers()
         for number in range(frames):
-            photo(None, 48, 64, seed=number).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+            photo(None, 48, 64, seed=number).save(jpeg := io.BytesIO(), "JPEG", quality=95, subsampling=0)
             head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
             request.wfile.write(head.encode() + jpeg.getvalue() + b"\r\n")
 
