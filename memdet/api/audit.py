@@ -11,7 +11,8 @@ from memdet.evaluation.audit import Finding, SplitTrust, audit_splits
 from memdet.evaluation.evaluate import Predicted, predict_labelled
 from memdet.evaluation.labelled import all_images
 from memdet.evaluation.scoring import Record
-from memdet.inference.detector import Detector, Overrides
+from memdet.inference.detector import Detector
+from memdet.inference.opening import Overrides
 from memdet.report.audit import MOST_CROPS, AuditFolder
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from memdet.config.selection import PathOrName
 from memdet.errors import DataError, InputError
 from memdet.evaluation.evaluate import OnImage, Predicted, coco_ids, predict_labelled, score_predicted
 from memdet.evaluation.labelled import Labelled, choose_images
-from memdet.inference.detector import Detector, Overrides
+from memdet.inference.detector import Detector
+from memdet.inference.opening import Overrides
 from memdet.inference.outputs import OutputFolder
 from memdet.inference.predictor import ImageResult
 from memdet.inference.result import Result

@@ -15,7 +15,8 @@ from memdet.config.selection import PathOrName
 from memdet.data.options import PREFIX, DatasetOptions
 from memdet.errors import InputError
 from memdet.evaluation.evaluate import OnImage
-from memdet.inference.detector import Detector, Overrides
+from memdet.inference.detector import Detector
+from memdet.inference.opening import Overrides
 from memdet.inference.predictor import ImageResult
 from memdet.jobs.detectron2.catalog import know_catalog_names
 

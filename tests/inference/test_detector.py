@@ -171,7 +171,7 @@ def published(tmp_path, monkeypatch):
     model.network.save_pretrained(weights := tmp_path / "published")
     config = load_preset("yolos_tiny")
     config.model.update(model.arguments | {"num_classes": 80, "coco_weights": str(weights)})
-    monkeypatch.setattr("memdet.inference.detector.load_preset", lambda name: config)
+    monkeypatch.setattr("memdet.inference.opening.load_preset", lambda name: config)
     return config, weights
 
 
@@ -211,7 +211,7 @@ def test_a_published_vitdet_has_cocos_80_classes(tmp_path, monkeypatch):
     (tmp_path / "w.pkl").write_bytes(pickle.dumps({"model": arrays, "__author__": "tests"}))
     config = load_preset("vitdet_b")
     config.model.update(model.arguments | {"coco_weights": str(tmp_path / "w.pkl")})
-    monkeypatch.setattr("memdet.inference.detector.load_preset", lambda name: config)
+    monkeypatch.setattr("memdet.inference.opening.load_preset", lambda name: config)
 
     found = memdet.Detector.load("vitdet_b", overrides=["model.max_detections=3"])(photo(), 0).detections
 
@@ -233,7 +233,7 @@ def test_an_override_gives_what_a_model_built_so_gives(tmp_path):
         ("yolos", "model.nms_threshold=0.3", r"^model.nms_threshold cannot .* can: model.max_detections\.$"),
         ("vitdet", "nms_threshold=0.3", r"Did you mean 'model.nms_threshold'"),
         ("vitdet", "model.nms_threshold=30", r"^model.nms_threshold is 30"),
-        ("vitdet", "model.pre_nms_topk=30", r"^model.pre_nms_topk takes a list"),
+        ("vitdet", "model.pre_nms_topk=30", r"^model.pre_nms_topk is 30, but takes a list"),
     ],
 )
 def test_an_override_that_cannot_apply_is_refused_by_name(tmp_path, kind, override, message):
