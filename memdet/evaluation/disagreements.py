@@ -34,6 +34,7 @@ LEAST_RIVAL = 0.25  # of its usual score, for a detection of another class to be
 PRIOR_LABELS = 5  # a class with few labels borrows the usual values of all classes, with the weight of this many
 LEAST_STRENGTH = 0.4  # weaker disagreements are not listed
 LIKE_STRENGTH = 0.2  # a disagreement that is weaker by no more than this counts as one like it
+CLEAN_LABELS = 200  # added to each class's labels, so that a few disagreements in a small class are not called common
 COMMON_RATE = 0.03  # a disagreement that this share of a class's labels has too gets half its strength as its score
 
 Floats = NDArray[np.float64]
@@ -48,7 +49,8 @@ class Disagreement:
     image: int
     label: int  # the index among the image's labels, or NONE
     detection: int  # the index among its detections, or NONE
-    class_id: int  # the detection's, or else the label's
+    label_class: int  # or NONE
+    detection_class: int  # or NONE
     strength: float  # from 0 to 1
     score: float = 0.0
 
@@ -193,13 +195,13 @@ def _in_image(image: int, truth: Instances, found: Instances, pairs: _Pairs, usu
         if strength < LEAST_STRENGTH:
             continue
         detection = int(by_kind[kind].detection[label])
-        class_id = truth.classes[label] if detection == NONE else found.classes[detection]
-        yield Disagreement(kind, image, label, detection, int(class_id), strength)
+        detection_class = NONE if detection == NONE else int(found.classes[detection])
+        yield Disagreement(kind, image, label, detection, int(truth.classes[label]), detection_class, strength)
 
     for detection in pairs.unlabelled.tolist():
         strength = float(confidence[detection])
         if strength >= LEAST_STRENGTH:
-            yield Disagreement(MISSING, image, NONE, detection, int(found.classes[detection]), strength)
+            yield Disagreement(MISSING, image, NONE, detection, NONE, int(found.classes[detection]), strength)
 
 
 def _label_evidence(truth: Instances, pairs: _Pairs, confidence: Floats, usual: _Usual) -> dict[str, _Evidence]:
@@ -250,12 +252,13 @@ def _with_scores(disagreements: list[Disagreement], label_counts: Indices) -> It
     """Lower each strength by how common such a disagreement is."""
     groups = defaultdict(list)
     for each in disagreements:
-        groups[each.kind, each.class_id].append(each)
-    for (_, class_id), group in groups.items():
+        groups[each.kind, each.label_class, each.detection_class].append(each)
+    for (_, label_class, detection_class), group in groups.items():
+        class_id = label_class if detection_class == NONE else detection_class  # the objects' class, by the model
         strengths = np.array([each.strength for each in group])
         far_weaker = np.searchsorted(np.sort(strengths), strengths - LIKE_STRENGTH)
         others_like_it = len(group) - 1 - far_weaker
-        rates = others_like_it / label_counts[class_id]
+        rates = others_like_it / (label_counts[class_id] + CLEAN_LABELS)
         scores = strengths * COMMON_RATE / (COMMON_RATE + rates)
         for each, score in zip(group, scores.tolist(), strict=True):
             yield replace(each, score=score)
