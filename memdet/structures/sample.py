@@ -29,16 +29,11 @@ class Sample:
         """The image's height and width."""
         return self.image.shape[1], self.image.shape[2]
 
-    def to_tensors(self, pin_memory: bool = False) -> Sample:
+    def to_tensors(self) -> Sample:
         """Return a sample of NumPy arrays as one of tensors."""
         import torch
 
-        from memdet.pinning import pinned
-
         image = torch.from_numpy(self.image)
         instances = self.instances.map_arrays(torch.from_numpy)
-        if pin_memory:
-            image = pinned(image)
-            instances = instances.map_arrays(pinned)
         ignored = None if self.ignored is None else torch.from_numpy(self.ignored)
         return replace(self, image=image, instances=instances, ignored=ignored)

@@ -84,7 +84,16 @@ def train_batches(
         loader = _ImageLoader(records, augmentation, total_batch_size, seed, masks, bad_images)
     with closing(loader.steps(start_step, rank, world_size, num_workers, multiprocessing_context)) as steps:
         for samples in steps:
-            yield [sample.to_tensors(pin_memory) for sample in samples]
+            batch = [sample.to_tensors() for sample in samples]
+            if pin_memory:
+                batch = [_in_pinned_memory(sample) for sample in batch]
+            yield batch
+
+
+def _in_pinned_memory(sample: Sample) -> Sample:
+    from memdet.pinning import pinned  # which imports torch, and the workers import this module
+
+    return replace(sample, image=pinned(sample.image), instances=sample.instances.map_arrays(pinned))
 
 
 class _ImageLoader:
