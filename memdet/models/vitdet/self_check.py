@@ -181,7 +181,7 @@ def _check_triton(
 
     triton_seconds = _time_form(replace(profile, attention="triton"), device, shapes, training)
     alternative_seconds = _time_form(replace(profile, attention=alternative), device, shapes, training)
-    times = {"triton": triton_seconds, alternative: alternative_seconds}
+    times: dict[str, float] = {"triton": triton_seconds, alternative: alternative_seconds}
     if triton_seconds <= alternative_seconds:
         return replace(check, times=times)
     reason = f"it takes {1000 * triton_seconds:.2f} ms against {1000 * alternative_seconds:.2f} ms on this card"
