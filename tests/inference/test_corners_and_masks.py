@@ -5,7 +5,6 @@ The model here is perfect: it finds the bright blobs in what it is shown.
 
 import csv
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from memdet.data.annotations.drawing import class_color
 from memdet.errors import InputError
 from memdet.inference.merging import TileResult, merge
 from memdet.inference.outputs import OutputFolder
-from memdet.inference.prediction import to_original_pixels
 from memdet.inference.tiles import Place
 from memdet.models.protocol import DetectionModel
 
@@ -144,19 +142,6 @@ def test_supervision_gets_the_corners_where_its_annotator_looks(photo):
     result = detector_of()(photo, 0)
     assert np.array_equal(result.to_supervision()[supervision.config.ORIENTED_BOX_COORDINATES], result.corners)
     assert detector_of()(Image.new("RGB", (64, 64))).corners.shape == (0, 4, 2)
-
-
-def test_many_masks_that_span_a_large_photo_take_no_more_memory_than_one():
-    def peak_bytes(count):
-        masks = memdet.ImageMasks(np.ones((count, 24, 24), np.float32))
-        found = memdet.Instances(np.tile([0.0, 0, 96, 96], (count, 1)), np.zeros(count, int), np.ones(count), masks)
-        tracemalloc.start()
-        to_original_pixels(found, (96, 96), (1000, 1500))
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
-
-    assert peak_bytes(12) < 1.5 * peak_bytes(1)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from saved_runs import photo, record
 from memdet.execution import Execution
 from memdet.inference.prediction import to_original_pixels
 from memdet.inference.predictor import predict_records
-from memdet.structures import BoxMasks, Instances
+from memdet.structures import BoxMasks, ImageMasks, Instances
 
 SIZE = 90, 130
 
@@ -64,10 +64,11 @@ def test_boxes_are_scaled_and_clipped_and_those_that_are_empty_faint_or_nan_are_
     assert [coco_mask.toBbox(mask).tolist() for mask in found.masks] == [[20, 30, 40, 30], [90, 0, 10, 120]]
 
 
-def test_many_masks_take_no_more_memory_than_one():
+@pytest.mark.parametrize("kind", [BoxMasks, ImageMasks])
+def test_many_masks_take_no_more_memory_than_one(kind):
     def peak_bytes(count):
         boxes, masks = torch.tensor([[0.0, 0, 900, 600]] * count), torch.ones(count, 28, 28)
-        detections = Instances(boxes, torch.zeros(count, dtype=torch.int64), torch.ones(count), BoxMasks(masks))
+        detections = Instances(boxes, torch.zeros(count, dtype=torch.int64), torch.ones(count), kind(masks))
         tracemalloc.start()
         to_original_pixels(detections, (600, 900), (600, 900))
         peak = tracemalloc.get_traced_memory()[1]

@@ -20,18 +20,9 @@ class Mirrors:
 
     def apply(self, record: Mapping[str, Any], view: View) -> tuple[Mapping[str, Any], View]:
         """Return the record with the classes that its flipped objects have, or the view without that flip."""
-        if view.flip_x:
-            flipped = _with_mirrored_classes(record, self.horizontal)
-            if flipped is None:
-                view = replace(view, flip_x=False)
-            else:
-                record = flipped
-        if view.flip_y:
-            flipped = _with_mirrored_classes(record, self.vertical)
-            if flipped is None:
-                view = replace(view, flip_y=False)
-            else:
-                record = flipped
+        record, flip_x = _flipped_if_possible(record, view.flip_x, self.horizontal)
+        record, flip_y = _flipped_if_possible(record, view.flip_y, self.vertical)
+        view = replace(view, flip_x=flip_x, flip_y=flip_y)
         return record, view
 
 
@@ -64,14 +55,14 @@ def mirror_images(pairs: Any, classes: Sequence[str], key: str) -> MirrorImages:
     return images
 
 
-def _with_mirrored_classes(record: Mapping[str, Any], images: MirrorImages) -> Mapping[str, Any] | None:
-    """Return None if one of the objects has no class once it is mirrored."""
-    if not images:
-        return record
+def _flipped_if_possible(record: Mapping[str, Any], flip: bool, images: MirrorImages) -> tuple[Mapping[str, Any], bool]:
+    """Return the record with its classes after a flip, and whether to flip: not if an object would have no class."""
+    if not flip or not images:
+        return record, flip
     annotations = []
     for entry in record["annotations"]:
         image = images.get(entry["category_id"], entry["category_id"])
         if image is None:
-            return None
+            return record, False
         annotations.append({**entry, "category_id": image})
-    return {**record, "annotations": annotations}
+    return {**record, "annotations": annotations}, True
