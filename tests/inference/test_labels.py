@@ -13,6 +13,8 @@ import memdet
 from memdet.cli import main
 from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
 from memdet.errors import DataError
+from memdet.inference.labels import LabelFolder
+from memdet.inference.result import Detection, Result
 
 NAMES = ["red cell", "7", "犬"]
 
@@ -164,3 +166,16 @@ def test_the_images_with_a_score_nearest_to_the_threshold_on_either_side_come_fi
     order = np.argsort([-each.max() for each in scores])
     assert [row["image"] for row in rows] == [f"'{names[index]}" for index in order]
     assert (rows[0]["doubt"], rows[0]["objects"]) == ("1.000", "0")
+
+
+@pytest.mark.parametrize("format", ["yolo-boxes", "dota", "rolabelimg", "xanylabeling", "cvat", "coco"])
+def test_an_oriented_models_corners_are_written(tmp_path, format):
+    corners = [[22.0, 10.0], [62.0, 40.0], [50.0, 56.0], [10.0, 26.0]]  # 50 by 20 pixels
+    detection = Detection("犬", 2, 0.9, (10, 10, 62, 56), corners=tuple(map(tuple, corners)))
+    folder = LabelFolder(tmp_path, [tmp_path], NAMES, format)
+    folder.add(Result(str(photo(tmp_path / "a.png", 80, 80)), 80, 80, (detection,), oriented=True))
+    folder.finish()
+    dataset = memdet.load_dataset(tmp_path)
+    [annotation] = dataset.splits["train"][0]["annotations"]
+    assert (dataset.classes[annotation["category_id"]], dataset.problems) == ("犬", [])
+    np.testing.assert_allclose(annotation["corners"], corners, atol=0.01)

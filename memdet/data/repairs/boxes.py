@@ -1,10 +1,11 @@
 """Giving every object a box that lies inside its image, and every oriented box its corners in the standard order."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from memdet.data.annotations.masks import segmentation_to_crop
 from memdet.data.annotations.oriented import areas_of, in_standard_order
-from memdet.data.annotations.records import Flags, Floats
+from memdet.data.annotations.records import Floats
 from memdet.data.limits import MAX_PIXELS
 from memdet.data.repairs.masks import FARTHEST_POINT_SIDES
 from memdet.data.repairs.object_table import ObjectTable, box_areas, box_text, with_sorted_corners
@@ -56,7 +57,7 @@ def repair_boxes(objects: ObjectTable) -> None:
     ordered = with_sorted_corners(stated)
     objects.boxes = ordered.clip(0, limits)
 
-    def report(kind: str, which: Flags) -> None:
+    def report(kind: str, which: ArrayLike) -> None:
         for index in np.flatnonzero(which).tolist():
             width, height = limits[index, :2]
             objects.report(kind, index, f"the corners are {box_text(stated[index])} in an image of {width}x{height}.")

@@ -8,6 +8,7 @@ corrects that size, before any box is clipped to it. The checks later turn the l
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -107,8 +108,8 @@ def _evidence(collector: Collector) -> _Evidence:
         np.fmax.at(farthest, owners[rles["object"]], rles["size"][:, ::-1])
 
     room = sizes * (1 + SLACK_SHARE) + SLACK_PIXELS
-    fit = (farthest_edges <= room).all(axis=1)
-    fit_swapped = (farthest_edges <= room[:, ::-1]).all(axis=1)
+    fit: Any = (farthest_edges <= room).all(axis=1)
+    fit_swapped: Any = (farthest_edges <= room[:, ::-1]).all(axis=1)
     return _Evidence(
         confirms=fit & ~fit_swapped,
         contradicts=fit_swapped & ~fit,

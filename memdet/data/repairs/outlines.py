@@ -66,7 +66,8 @@ def _differ_by_a_scale(bounds: Floats, boxes: Floats, slack: Floats) -> Flags:
     """Whether the scale that takes the far corner of the bounds to the box's does the same for the near corner."""
     with np.errstate(all="ignore"):
         scales = np.tile(boxes[:, 2:] / bounds[:, 2:], 2)
-        return (scales > 0).all(axis=1) & (np.abs(bounds * scales - boxes) <= slack).all(axis=1)
+        fits = (np.abs(bounds * scales - boxes) <= slack).all(axis=1)
+        return np.logical_and((scales > 0).all(axis=1), fits)
 
 
 def _scale_into(objects: ObjectTable, index: int, box: Floats) -> None:

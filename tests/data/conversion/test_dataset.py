@@ -10,6 +10,7 @@ from label_files import write, write_coco, write_image
 from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
+from scipy.ndimage import binary_fill_holes
 from turned_boxes import rectangle
 
 import memdet
@@ -287,3 +288,15 @@ def test_a_missing_image_stops_the_conversion_unless_it_may_be_skipped(tmp_path,
     printed = json.loads(capsys.readouterr().out)
     assert (printed["images"]["val"], printed["objects"]) == (1, 2)
     assert Counter(loss["kind"] for loss in printed["losses"]) == {"image-skipped": 1}
+
+
+@pytest.mark.parametrize("format", MASK_FORMATS)
+def test_noisy_masks_with_islands_and_single_pixels_read_back_exactly(tmp_path, format):
+    rng = np.random.default_rng(0)
+    masks = [np.pad(rng.random((12, 16)) < share, ((0, 52), (80, 0))) for share in (0.1, 0.4, 0.6, 0.9)]
+    masks += [RING | disc(70, 30, 2), disc(5, 5, 0.5), np.ones((HEIGHT, WIDTH), bool)]
+    images = {f"{number}.png": [mask(0, as_rle(pixels))] for number, pixels in enumerate(masks)}
+    convert(register(tmp_path / "in", {"train": images}), format, tmp_path / "out")
+    for [entry], pixels in zip(objects_of(tmp_path / "out")["train"], masks, strict=True):
+        expected = binary_fill_holes(pixels) if format == "xanylabeling" else pixels
+        assert (pixels_of(entry["segmentation"]) == expected).all()

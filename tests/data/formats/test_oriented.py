@@ -11,6 +11,7 @@ from PIL import Image
 from memdet import load_dataset, register_dataset
 from memdet.data.prepare import prepare_data
 from memdet.errors import DataError
+from memdet.runs.migrate import upgrade_config
 
 WIDTH, HEIGHT = 200, 100
 # The centre, the size, and degrees clockwise.
@@ -270,3 +271,12 @@ def test_hit_uav_has_its_published_counts(real_data):
     assert dataset.classes == ["Bicycle", "Car", "OtherVehicle", "Person"]
     assert np.bincount(train.class_ids[train.trainable]).tolist() == [233, 685, 7, 150]
     assert train.ignored.sum() == 2 and train.has_corners.all() and train.is_oriented
+
+
+def test_a_run_from_before_oriented_boxes_keeps_its_classes_and_its_polygons(tmp_path):
+    root = dataset_of(tmp_path, yolo_rows([FIRST]) | {"classes.txt": "car\nDontCare"})
+    config = {"dataloader": {"dataset": {"format": "yolo"}}}
+    upgrade_config(config, format_version=2, is_detectron2=False)
+    dataset = load_dataset(root, **config["dataloader"]["dataset"])
+    assert dataset.classes == ["car", "DontCare"]
+    assert dataset.splits["train"].has_mask.all() and not dataset.splits["train"].has_corners.any()

@@ -9,6 +9,7 @@ from memdet.data.formats.shared.geometry import (
     Part,
     corners_or_box,
     note_box_from_mask,
+    outermost,
     parts_of,
     pixels_of,
     rectangle_of,
@@ -42,7 +43,7 @@ class LabelMeWriter(FilePerImageWriter):
             if label.score is not None:
                 common["score"] = round(label.score, 4)
             shapes += [common | geometry for geometry in geometries]
-        content = {
+        content: dict[str, Any] = {
             "version": self.version,
             "flags": {},
             "shapes": shapes,
@@ -97,7 +98,7 @@ class XAnyLabelingWriter(LabelMeWriter):
 
     def mask_with_holes(self, label: Label, parts: list[Part], image: LabelledImage) -> list[JsonShape]:
         self.losses.add("holes-filled", image.source)
-        return _polygons(parts)
+        return _polygons(outermost(parts))
 
 
 def _polygons(parts: list[Part]) -> list[JsonShape]:

@@ -76,10 +76,10 @@ def as_one_polygon(parts: list[Part], image: LabelledImage, writer: Writer) -> F
 
     from scipy.spatial import KDTree
 
-    distances_and_indices = KDTree(first).query
+    points_of_first = KDTree(first)
     detours: dict[int, list[Floats]] = {}  # by the point of the first outline from which they start
     for ring in others:
-        distances, nearest = distances_and_indices(ring)
+        distances, nearest = points_of_first.query(ring)
         entry = int(distances.argmin())
         start = int(nearest[entry])
         detours.setdefault(start, []).extend([ring[entry:], ring[: entry + 1], first[start : start + 1]])
@@ -87,6 +87,13 @@ def as_one_polygon(parts: list[Part], image: LabelledImage, writer: Writer) -> F
     for index in range(len(first)):
         pieces += [first[index : index + 1], *detours.get(index, [])]
     return np.concatenate(pieces)
+
+
+def outermost(parts: list[Part]) -> list[Part]:
+    """Leave out the islands in other parts' holes. Once a hole is filled, a reader would take its island for a hole."""
+    filled = shapely.polygons([shapely.LinearRing(part.outline) for part in parts])
+    _, islands = shapely.STRtree(filled).query(filled, predicate="contains_properly")
+    return [part for index, part in enumerate(parts) if index not in islands]
 
 
 def note_box_from_mask(label: Label, parts: list[Part], image: LabelledImage, writer: Writer) -> None:

@@ -15,7 +15,7 @@ KINDS = {
     "hidden-pixels": "Masks lose pixels in the PNG files, where objects overlap or are too many; the XML has all",
     "angle": "Turned boxes become the upright boxes around them, since the other labels are not oriented",
     "not-a-rectangle": "Corners that form no rectangle become the smallest rectangle around them",
-    "corners-clipped": "Corners are moved onto the image's edge, since Ultralytics refuses any that lie farther out",
+    "corners-clipped": "Points are moved onto the edge of the image, since Ultralytics refuses any farther out",
     "empty-class": "Classes without an object are listed, but a dataset in {format} is read without them",
     "class-name": "Classes are renamed, since {format} cannot hold their names",
     "image-name": "Images are renamed, since their names clash or would be misread",

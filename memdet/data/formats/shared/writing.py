@@ -96,9 +96,10 @@ class Writer(ABC):
     @property
     def label_names(self) -> list[str]:
         """The classes, and the label of the regions to ignore if there are any."""
+        names = list(dict.fromkeys(self.classes))  # a model for COCO has one name for all its unused numbers
         if self.contents.have_ignored_regions and self._marks_regions_by_name:
-            return [*self.classes, DONT_CARE]
-        return self.classes
+            names.append(DONT_CARE)
+        return names
 
     def name_of(self, label: Label) -> str:
         """For the formats in which each label names its class. Unlike a flag, `DontCare` survives in every tool."""

@@ -8,7 +8,7 @@ import yaml
 
 from memdet.data.annotations.records import Floats
 from memdet.data.formats.shared.geometry import as_one_polygon, corners_or_box, note_box_from_mask, parts_of
-from memdet.data.formats.shared.writing import File, FilePerImageWriter, Label, LabelledImage, as_lines
+from memdet.data.formats.shared.writing import CLASS_LIST, File, FilePerImageWriter, Label, LabelledImage, as_lines
 
 CONFIG_FILE = "data.yaml"
 LARGEST_OVERSHOOT = 0.01  # Ultralytics drops an image that has a coordinate farther outside 0 to 1
@@ -37,7 +37,7 @@ class YoloWriter(FilePerImageWriter):
         return as_lines(lines)
 
     def class_files(self) -> Iterator[File]:
-        yield from super().class_files()  # for labelImg
+        yield CLASS_LIST, as_lines(self.classes)  # for labelImg
         yield CONFIG_FILE, self._config({})
 
     def other_files(self, splits: Mapping[str, Sequence[LabelledImage]]) -> Iterator[File]:
