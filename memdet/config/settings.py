@@ -32,6 +32,7 @@ AUTO: Any = Literal["auto"]
 FROM_0, FROM_1 = _whole(0), _whole(1)
 IMAGE_SIZE = _whole(LEAST_IMAGE_SIZE)
 TILE_SIZE = AUTO | _whole(LEAST_TILE_SIZE) | None
+HOURS = Annotated[float, Field(gt=0, le=100_000)]
 DECAY = Annotated[float, Field(gt=0, lt=1)]
 DEVICE = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")]
 LOGGER = Literal["tensorboard", "mlflow", "wandb"]
@@ -103,7 +104,7 @@ class Settings:
             limit_empty_tiles=read("dataloader.train.limit_empty_tiles", bool, if_none=False),
             max_iter=read("train.max_iter", FROM_1 | None),
             epochs=read("train.epochs", PositiveFloat | None),
-            hours=read("train.hours", PositiveFloat | None),
+            hours=read("train.hours", HOURS | None),
             image_size=read("train.image_size", IMAGE_SIZE | None),
             tile_size=checked(TILE_SIZE, config.train.tile_size or None, "train.tile_size"),
             freeze_blocks=read("train.freeze_blocks", FROM_0),
