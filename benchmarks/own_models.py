@@ -6,7 +6,8 @@
 
 `accuracy` trains vitdet_s on bccd, from MEMDET_TEST_DATA, and then its heads on a timm backbone for as many steps as
 take the same CPU time. `plans` holds the plans of torchvision's detectors to PyTorch's allocator on a simulated card,
-which needs Linux and g++. Their sizes depend on values, so that card computes them. `sam` compares the features of
+which needs Linux and g++. Their sizes depend on values, so that card computes the boxes and scores. Its exit status
+is 1 if a plan is under the allocator's peak, or its allocated memory more than 3% over. `sam` compares the features of
 facebook/sam-vit-base in vitdet_b with transformers' own.
 """
 
@@ -26,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 TRIAL_STEPS = 12
 TORCHVISION_MODELS = ("faster_rcnn", "mask_rcnn", "retinanet", "fcos")
+FEATURE_CHANNELS = 64  # a map with so many holds features, and one with fewer holds predictions
 SAM = "facebook/sam-vit-base"
 
 
@@ -88,6 +90,33 @@ def accuracy(options: argparse.Namespace) -> int:
     return 0
 
 
+def skip_feature_maps() -> None:
+    """Let the card compute only what decides a size: boxes, scores and indices. All else would take hours.
+
+    Every kernel is still launched and every tensor allocated. The layers that predict give noise, under which all
+    candidates pass the score threshold, as in the worst case.
+    """
+    import torch
+    from simulated_card.values import Values
+
+    compute = Values._compute
+
+    def compute_if_needed(mode: Any, operator: Any, traits: Any, args: Any, kwargs: Any, results: Any) -> None:
+        outputs = [tensor for tensor in results if tensor is not None] or args[:1]
+        first = outputs[0] if outputs and isinstance(outputs[0], torch.Tensor) else None
+        is_wide = first is not None and first.dim() > 1 and first.shape[1] >= FEATURE_CHANNELS
+        in_backward = torch._C._current_graph_task_id() != -1
+        if in_backward or traits.name.startswith(("_foreach", "_fused")):
+            return
+        if traits.name in ("convolution", "addmm"):
+            if first is not None and not is_wide:
+                first.normal_(std=0.1)
+        elif first is None or not (is_wide and first.dim() == 4):
+            compute(mode, operator, traits, args, kwargs, results)
+
+    Values._compute = compute_if_needed
+
+
 def plans(options: argparse.Namespace) -> int:
     import allocator
     import simulated_card
@@ -97,6 +126,7 @@ def plans(options: argparse.Namespace) -> int:
     card = simulated_card.install("3060")
     import own_detectors  # noqa: F401  (it registers them, and imports torch, which the card has to precede)
 
+    skip_feature_maps()
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     print(f"Simulated {card.model.name}. Peaks in MiB, planned and by the allocator.")
     print(
@@ -107,7 +137,11 @@ def plans(options: argparse.Namespace) -> int:
         for checkpointing in options.checkpointing:
             overrides = {"model.resnet": options.resnet, "model.num_classes": 3, "train.image_size": options.image_size}
             overrides |= {"dataloader.train.total_batch_size": options.images, "train.checkpointing": checkpointing}
-            holds.append(allocator.report(name, checkpointing, allocator.peaks(name, overrides, with_values=True)))
+            allocated, reserved = allocator.peaks(name, overrides, with_values=True)
+            allocator.report(name, checkpointing, [allocated, reserved])
+            # What is reserved turns on the order of sizes that follow from values, so it has no upper bound here.
+            is_close = allocated[1] <= allocated[0] <= (1 + allocator.MOST_EXCESS) * allocated[1]
+            holds.append(is_close and reserved[0] >= reserved[1])
     for fault in card.faults():
         print(fault)
     return 0 if all(holds) and not card.faults() else 1
@@ -147,8 +181,8 @@ def main() -> int:
     command.set_defaults(run=plans)
     command.add_argument("--models", nargs="+", choices=TORCHVISION_MODELS, default=TORCHVISION_MODELS)
     command.add_argument("--checkpointing", nargs="+", choices=("none", "full"), default=("none", "full"))
-    command.add_argument("--resnet", default="resnet18")
-    command.add_argument("--image-size", type=int, default=192)
+    command.add_argument("--resnet", default="resnet50")
+    command.add_argument("--image-size", type=int, default=384)
     command.add_argument("--images", type=int, default=2, help="in a pass")
 
     commands.add_parser("sam").set_defaults(run=sam)

@@ -120,7 +120,8 @@ def _check_options(exporter: Exporter, format: str, options: to_onnx.Options, da
         return
     if format != exporter.library:
         formats = " or ".join(filter(None, ("onnx", exporter.library)))
-        raise InputError(f"A {exporter.model.family} model cannot be exported for {format}. Use --format {formats}.")
+        name = exporter.model.family or type(exporter.model).__name__
+        raise InputError(f"A {name} model cannot be exported for {format}. Use --format {formats}.")
     for name, is_given in vars(options).items():
         if is_given:
             raise InputError(f"--{name.replace('_', '-')} goes only with --format onnx.")

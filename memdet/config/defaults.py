@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from memdet.models import FAMILIES, SPECS, model_class, spec_class
+from memdet.models import FAMILIES, model_class
 
 if TYPE_CHECKING:  # listing the presets should not wait for torch
     from memdet.models.spec import Spec
@@ -38,16 +38,13 @@ def auto(value: float | list[int], batch: int | None = None) -> Any:
 
 def spec_of(target: Any) -> "type[Spec] | None":
     """Return the dataclass with the types and defaults of a model's arguments, or None if `target` has none."""
-    family = getattr(target, "family", None)  # asked by name, so that no torch is imported
-    if isinstance(family, str) and family in FAMILIES:
-        return spec_class(family)
-    return None
+    return getattr(target, "spec_type", None)
 
 
 def built_in_spec(target: Any) -> "type[Spec] | None":
     """Do as `spec_of`, but only for memdet's own classes, which take exactly the fields of their spec."""
     spec = spec_of(target)
-    if spec and target.family in SPECS and target is model_class(target.family):
+    if spec and target.family in FAMILIES and target is model_class(target.family):
         return spec
     return None
 

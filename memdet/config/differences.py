@@ -7,7 +7,7 @@ from memdet.config.completing import plain_defaults
 from memdet.config.lazy import TARGET, to_plain
 from memdet.config.overrides import CLASSES, PAIRS
 from memdet.data.augmentation.base import OPTIONAL_KEYS
-from memdet.models import SPECS, spec_class
+from memdet.models import FAMILIES, model_class
 from memdet.runs.description import DETECTRON2_FAMILY, REFERENCES, RunDescription, without_addresses
 
 AUGMENTATION = "dataloader.train.augmentation"
@@ -54,14 +54,16 @@ def _fill_in_defaults(records: Sequence[RunDescription], settings: Sequence[Flat
             continue
         defaults = dict(common)
         if _lacks_model_keys(record, records):
-            defaults |= _flatten({"model": spec_class(record.family)().plain()})
+            spec = model_class(record.family).spec_type
+            assert spec is not None
+            defaults |= _flatten({"model": spec().plain()})
         for key, default in defaults.items():
             own.setdefault(key, default)
 
 
 def _lacks_model_keys(record: RunDescription, records: Sequence[RunDescription]) -> bool:
     """Ask this first, since a family's defaults may take seconds to import."""
-    if record.family not in SPECS:
+    if record.family not in FAMILIES:
         return False
     relatives = [other for other in records if other.family == record.family]
     return any(other.setting("model").keys() - record.setting("model").keys() for other in relatives)

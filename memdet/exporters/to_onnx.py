@@ -1,7 +1,9 @@
 """One ONNX file, with all that is needed to use it in its metadata."""
 
+import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from memdet.exporters.progress import stage
 from memdet.inference.onnx_model import PRODUCER, OnnxModel
 from memdet.inference.prediction import resize_for_model
 from memdet.models.exporting import Exporter, OnnxGraph
+from memdet.models.protocol import DetectionModel
+from memdet.models.registry import MODELS
 from memdet.structures import ImageMasks, Instances
 from memdet.structures.masks import MASK_THRESHOLD
 
@@ -58,7 +62,7 @@ def write(
     input_size = model.input_size(*image.shape[:2])
     graph = exporter.onnx_graph(input_size, options.fixed_shape)
     if options.dynamic_batch and not graph.any_batch:
-        raise InputError(f"A {model.family} model is exported for one image at a time. Leave out --dynamic-batch.")
+        raise InputError("This model is exported for one image at a time. Leave out --dynamic-batch.")
 
     with stage("Tracing the model, which can take some minutes"):
         example = exporter.detect_all(resize_for_model(image, input_size))
@@ -69,14 +73,32 @@ def write(
             **about,
             **_describe_outputs(example),
             "preprocessing": preprocessing,
-            "family": model.family,
+            "family": model.family or MODELS.name_of(type(model)) or "",
         }
-        program = _trace(graph, list(metadata["outputs"]), options.dynamic_batch)
+        with _explaining_failure(model):
+            program = _trace(graph, list(metadata["outputs"]), options.dynamic_batch)
         _finish(program.model, graph, metadata, options)
         program.save(path)
 
     with stage("Checking the file against the model"):
         return _check(exporter, OnnxModel(path), graph, image, options)
+
+
+@contextmanager
+def _explaining_failure(model: DetectionModel) -> Iterator[None]:
+    """memdet's own models are written to be traced. Another's code may not be, which is no fault of memdet's."""
+    if not model.has_outside_code:
+        yield
+        return
+    try:
+        with redirect_stderr(io.StringIO()):  # where torch prints the whole of an unfinished graph
+            yield
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{type(model).__name__} cannot be exported to ONNX, since PyTorch cannot trace its code: {cause}. "
+            "The usual reason is a branch or a size that depends on a tensor's values."
+        ) from error
 
 
 def _describe_outputs(example: Instances) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -55,16 +54,3 @@ def architecture_modules() -> dict[str, ModuleType]:
     """Return, by family, the modules that recognise weights. memdet.models.pretrained.architecture explains them."""
     places = {family: f"memdet.models.{family}.architecture" for family in FAMILIES}
     return {family: import_module(place) for family, place in places.items() if find_spec(place)}
-
-
-SPECS = {
-    "vitdet": "memdet.models.vitdet.spec:ViTDetSpec",
-    "yolos": "memdet.models.yolos.spec:YolosSpec",
-    "rfdetr": "memdet.models.rfdetr.spec:RfDetrSpec",
-    "detr": "memdet.models.detr.spec:DetrSpec",
-}
-
-
-def spec_class(family: str) -> Any:
-    """Return the dataclass that gives the types of a family's arguments."""
-    return resolve_name(SPECS.get(family, "memdet.models.spec:Spec"))

@@ -71,7 +71,8 @@ class Spec:
 def require_settings(config: Mapping[str, Any], source: str, **allowed: Any) -> None:
     """Refuse a config.json with another value, or none of a tuple of values, for what no argument can change."""
     for name, values in allowed.items():
-        values = values if isinstance(values, tuple) else (values,)
+        if not isinstance(values, tuple):
+            values = (values,)
         if config.get(name, values[0]) not in values:
             ours = " or ".join(map(str, values))
             raise WeightsError(f"{source} has {name}={config[name]}, and memdet builds this model only with {ours}.")

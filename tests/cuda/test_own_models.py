@@ -1,5 +1,7 @@
 """Users' models on a card."""
 
+import json
+
 import pytest
 
 import memdet
@@ -9,8 +11,6 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "fcos"])
 def test_a_torchvision_detector_trains_within_its_plan(name, data, tmp_path):
-    import json
-
     import own_detectors  # noqa: F401
     from run_checks import metrics
 

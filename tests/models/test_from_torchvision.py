@@ -14,7 +14,7 @@ from torchvision.models import detection
 import memdet
 from memdet.engine.split_check import check_split
 from memdet.engine.step import TrainStep
-from memdet.errors import ConfigError
+from memdet.errors import ConfigError, InputError
 from memdet.execution import DeviceProfile, Execution
 from memdet.models.pretrained.sources import Pretrained
 from memdet.runs.description import RunDescription
@@ -109,6 +109,14 @@ def test_the_worst_case_fills_the_share_of_foreground_rois():
     for worst_case in (False, True):
         model.pass_losses([replace(one_small_object, seed=1)], [1], Execution(worst_case=worst_case))
     assert counts[0] < counts[1] == 32 // 4
+
+
+def test_a_network_that_cannot_be_traced_is_refused_for_onnx_in_one_message(tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    detector = memdet.Detector(built("faster_rcnn"), list("abc"), device="cpu")
+    with pytest.raises(InputError, match="FasterRCNN cannot be exported to ONNX"):
+        memdet.export(detector, "onnx", tmp_path / "model.onnx")
+    assert "torch.ops.aten" not in capsys.readouterr().err and not (tmp_path / "model.onnx").exists()
 
 
 def test_a_network_with_no_label_for_the_background_is_refused():
