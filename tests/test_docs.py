@@ -62,7 +62,7 @@ def workplace(tmp_path_factory, no_report):
 def test_the_manuals_commands_run_at_small_size(workplace):
     # The commands for several GPUs and for detectron2's configs run in those features' own tests.
     names = "configs datasets augmentation tiles oriented out-of-memory "
-    names += "memory predict labelling results export resuming windows"
+    names += "memory predict results export resuming windows"
     for page in ["README.md", *(f"docs/{name}.md" for name in names.split())]:
         assert commands(page), page
         for words in commands(page):
@@ -74,6 +74,18 @@ def test_the_manuals_commands_run_at_small_size(workplace):
 
     exec(blocks("docs/predict.md", ("python",))[0], {})
     assert (workplace / "a_drawn.jpg").is_file()
+
+
+@pytest.mark.slow
+def test_the_loop_from_pre_labels_to_a_second_run_runs(workplace):
+    if not (workplace / "output/vitdet_b").exists():
+        assert main(["train", "--preset", "vitdet_b", "--data", "path/to/dataset"]) == 0
+    for words in commands("docs/labelling.md"):
+        if words[0] == "predict":
+            words.append("--threshold=0")  # after one step, the model is sure of nothing
+        assert main(words) == 0, words
+    assert (workplace / "output/second/model_final.safetensors").is_file()
+    assert memdet.load_dataset(workplace / "converted").format == "yolo"
 
 
 @pytest.mark.slow
