@@ -75,7 +75,8 @@ def test_an_old_card_is_planned_in_the_precision_that_works_on_it(gpu, precision
 def test_a_card_alone_is_planned_with_the_model_that_training_would_pick_for_data():
     overrides = {f"model.{name}": value for name, value in tiny.VITDET.items()}
     found = memdet.plan(gpu=8, batch_size=1, overrides=overrides)
-    assert (found.name, found.image_size) == ("vitdet_b", 1024) and "No --preset was given" in found.notes[0]
+    assert found.name.endswith("vitdet_b") and found.image_size == 1024  # since only the ViTDets have these keys
+    assert "No --preset was given" in found.notes[0]
 
 
 def test_bad_requests_are_refused(tmp_path):

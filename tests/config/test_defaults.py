@@ -86,7 +86,7 @@ def test_only_what_nobody_has_set_is_derived(written, crowded, preset, values, e
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        (FLIP, "no", "is 'no', but takes auto, or True or False"),
+        (FLIP, "no", "is 'no', but takes True or False, or auto"),
         (FLIP, 0.5, "True or False"),
         ("dataloader.train.augmentation.keep_aspect", "off", "True or False"),
         ("dataloader.train.augmentation.color_jitter", True, "a number"),

@@ -70,6 +70,7 @@ def test_offline_only_weights_that_are_on_the_machine_count(monkeypatch):
 
 def test_a_key_or_a_recipe_that_only_some_presets_have_picks_among_those():
     assert "vitdet" in resolve(Selection(gpu=12, overrides=["model.roi_samples=64"]), "plan").name
+    assert "vitdet" in resolve(Selection(gpu=12, overrides=["model.oriented=True"]), "plan").name
     assert resolve(Selection(gpu=12, recipe="coco"), "plan").config.dataloader.dataset.source == "coco"
 
 

@@ -16,6 +16,7 @@ from memdet.data.prepare import PreparedData
 from memdet.jobs.duration import Pace, Scoring, total_seconds
 from memdet.jobs.resolve import from_data
 from memdet.memory.cards import Card
+from memdet.models import spec_class
 from memdet.timing.installed import rates_of_card
 from memdet.timing.scaling import scaled_step, scaled_validation
 from memdet.units import GIB
@@ -81,7 +82,7 @@ def _choice(draft: Draft, tuned: Tuned | None, card: Card, data: PreparedData | 
         box_ap=PUBLISHED_AP.get(draft.name),
         mask_ap=PUBLISHED_MASK_AP.get(draft.name),
         predicts_masks=bool(model.get("masks")),
-        predicts_oriented_boxes="oriented" in model,
+        predicts_oriented_boxes=spec_class(PRESETS[draft.name]).can_be_oriented,
         weights=weights,
         licence=next((licence for start, licence in LICENCES.items() if weights.startswith(start)), None),
         epochs=epochs,

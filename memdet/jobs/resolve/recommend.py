@@ -58,7 +58,7 @@ def recommend(
 
 
 def best_of(choices: list[Choice], card: Card, data: PreparedData | None, given: Mapping[str, Any]) -> Recommendation:
-    needs_masks = given.get("model.masks") is not False and bool(data and data.has_masks)
+    needs_masks = _is_wanted(given.get("model.masks"), bool(data and data.has_masks))
 
     def published_ap(choice: Choice) -> float:
         return (choice.mask_ap if needs_masks else choice.box_ap) or 0
@@ -101,7 +101,7 @@ def _wishes(
     """Yield what a candidate should meet, the most important first."""
     if needs_masks:
         yield "predict masks", lambda choice: choice.predicts_masks
-    if data and data.is_oriented and given.get("model.oriented") is not False:
+    if _is_wanted(given.get("model.oriented"), bool(data and data.is_oriented)):
         yield "predict oriented boxes", lambda choice: choice.predicts_oriented_boxes
     yield f"fit the {card.name}", lambda choice: choice.fits
 
@@ -115,6 +115,13 @@ def _wishes(
         yield f"have {APACHE} weights", lambda choice: choice.licence == APACHE
     yield "keep all their state on the card", lambda choice: choice.tuned and not choice.tuned.on_host
     yield "take several images at a time", _runs_at_full_speed
+
+
+def _is_wanted(setting: object, is_in_the_labels: bool) -> bool:
+    """Masks and oriented boxes follow the labels, unless the user has set their switch."""
+    if setting in (None, "auto"):
+        return is_in_the_labels
+    return bool(setting)
 
 
 def _runs_at_full_speed(choice: Choice) -> bool:
