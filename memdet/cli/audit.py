@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_FOLDER = "audit"  # in the run's
 FINDINGS_SHOWN = 5
+LIKELY_SCORE = 0.5
 LINE_WIDTH = 110
 
 
@@ -63,7 +64,9 @@ def _likeliest(result: "Audit") -> Iterator[str]:
         yield "The model suggests no mistake in the labels."
         return
     counts = ", ".join(f"{count:,} {kind}" for kind, count in Counter(each.kind for each in result).most_common())
-    yield f"Possible mistakes: {counts}. The likeliest are:"
+    yield f"The model disagrees with the labels in {len(result):,} places: {counts}."
+    likely_count = sum(finding.score >= LIKELY_SCORE for finding in result)
+    yield f"Of these, {likely_count:,} score at least {LIKELY_SCORE}. The likeliest mistakes are:"
     for finding in result[:FINDINGS_SHOWN]:
         yield f"  {finding.score:.2f}  {Path(finding.file).name} ({finding.split}): {_in_words(finding)}"
 

@@ -33,6 +33,7 @@ COMPARABLE_SHARE = 0.6  # of a detection's score, for another to be comparable w
 LEAST_RIVAL = 0.25  # of its usual score, for a detection of another class to be suggested
 PRIOR_LABELS = 5  # a class with few labels borrows the usual values of all classes, with the weight of this many
 LEAST_STRENGTH = 0.4  # weaker disagreements are not listed
+LEAST_MISSING_STRENGTH = 0.6  # higher, since every model gives many faint detections of nothing
 LIKE_STRENGTH = 0.2  # a disagreement that is weaker by no more than this counts as one like it
 CLEAN_LABELS = 200  # added to each class's labels, so that a few disagreements in a small class are not called common
 COMMON_RATE = 0.03  # a disagreement that this share of a class's labels has too gets half its strength as its score
@@ -200,7 +201,7 @@ def _in_image(image: int, truth: Instances, found: Instances, pairs: _Pairs, usu
 
     for detection in pairs.unlabelled.tolist():
         strength = float(confidence[detection])
-        if strength >= LEAST_STRENGTH:
+        if strength >= LEAST_MISSING_STRENGTH:
             yield Disagreement(MISSING, image, NONE, detection, NONE, int(found.classes[detection]), strength)
 
 

@@ -127,3 +127,11 @@ def test_a_real_model_in_tiles_is_audited_into_the_runs_folder_past_a_bad_image(
     assert main(words) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert (run / "audit" / "audit.csv").read_text(encoding="utf-8") == "my notes"
+
+
+def test_a_model_of_oriented_boxes_gives_corners_for_the_label_and_the_suggestion(trained, tmp_path):
+    run = saved_run(tmp_path / "run", oriented=True, masks=False, score_threshold=0.0)
+    findings = memdet.audit(run, trained / "data" / "val", output=tmp_path / "out")
+    shapes = {(np.shape(each.corners), np.shape(each.suggested_corners)) for each in findings if each.suggested}
+    assert shapes == {((4, 2), (4, 2))}
+    assert "suggested_dy" in findings.table.read_text(encoding="utf-8")
