@@ -10,5 +10,5 @@ setup(
         *(f"memdet.configs.{folder}" for folder in config_folders),
     ],
     package_dir={"memdet.configs": "configs"},
-    package_data={"": ["py.typed", "*.html", "*.css", "*.json", "*.yaml", "templates/*.py"]},
+    package_data={"": ["py.typed", "*.html", "*.css", "*.js", "*.json", "*.yaml", "templates/*.py"]},
 )

@@ -112,7 +112,8 @@ def plant(
 
 def write_coco(folder: Path, records: list[Record], classes: list[str]) -> None:
     folder.mkdir(parents=True)
-    images, annotations = [], []
+    images = []
+    annotations: list[Record] = []
     for image_id, record in enumerate(records, 1):
         name = Path(record["file_name"]).name
         shutil.copyfile(record["file_name"], folder / name)

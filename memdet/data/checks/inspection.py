@@ -13,7 +13,6 @@ from functools import partial
 
 import numpy as np
 
-from memdet import __version__
 from memdet.data.images.levels import BIT_DEPTH, PixelRule, Range, own_range
 from memdet.data.images.reading import ImageError, Size, open_image
 from memdet.data.images.thumbnails import DECODED_SIDE, Thumbnail, thumbnail_of
@@ -23,6 +22,7 @@ from memdet.files import cache_folder
 
 MAX_THREADS = 8
 FILES_AT_ONCE = 256  # bounds the pending work, so that Ctrl-C is heard
+FACTS_VERSION = 1  # raise it when decoding or the thumbnails change, so that the cache does not hide the change
 FEWEST_CACHED_IMAGES = 500  # fewer are decoded again in a moment
 SETTLED_SECONDS = 3  # some file systems keep times to 2 s, so a newer file could change without its time changing
 
@@ -91,7 +91,7 @@ class _FactsCache:
         name = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
         self._file = cache_folder() / "images" / f"{name}.sqlite"
         # The stamps are taken before any image is decoded, so that a file which changes meanwhile will not match.
-        decoding = (__version__, rule.bands, rule.colours, rule.levels == BIT_DEPTH)
+        decoding = (FACTS_VERSION, rule.bands, rule.colours, rule.levels == BIT_DEPTH)
         settled_time = time.time() - SETTLED_SECONDS
         self._stamps = {}
         for path in paths:

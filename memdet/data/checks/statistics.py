@@ -15,7 +15,7 @@ USUAL_INPUT_SIZES = 640, 1024  # vitdet_s and vitdet_b
 
 def summarise(dataset: Dataset, problems: list[Problem]) -> dict[str, Any]:
     """Count the labels as read: objects that training leaves out are included."""
-    sizes = [np.empty((0, 2))]
+    sizes: list[NDArray[Any]] = [np.empty((0, 2))]
     boxes = [np.empty((0, 4))]
     for records in dataset.splits.values():
         has_known_size = records.sizes.max(axis=1) > 1  # 1x1 stands for unknown

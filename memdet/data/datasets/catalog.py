@@ -215,7 +215,7 @@ def _resolve(path_or_name: PathLike) -> tuple[str, Registration]:
         return name, Registration(_absolute(demo_dataset()))
 
     unquoted = name.strip('"').replace("\\", "/")  # cmd.exe turns "C:\my data\" into C:\my data" with the quote
-    in_dataset_folders = [folder / name for folder in _dataset_folders()]
+    in_dataset_folders = [str(folder / name) for folder in _dataset_folders()]
     for candidate in (name, unquoted, *in_dataset_folders):
         path = _absolute(candidate)
         if os.path.exists(path):
