@@ -62,7 +62,7 @@ def workplace(tmp_path_factory, no_report):
 def test_the_manuals_commands_run_at_small_size(workplace):
     # The commands for several GPUs and for detectron2's configs run in those features' own tests.
     names = "configs datasets augmentation tiles oriented out-of-memory "
-    names += "memory predict results export resuming windows"
+    names += "memory predict results thresholds audit export resuming windows"
     for page in ["README.md", *(f"docs/{name}.md" for name in names.split())]:
         assert commands(page), page
         for words in commands(page):
