@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass
 
 from memdet.config.completing import draft_of
+from memdet.config.defaults import spec_of
 from memdet.config.draft import Draft
-from memdet.config.lazy import to_plain
+from memdet.config.lazy import target_of, to_plain
 from memdet.config.presets import PRESETS, load_preset
 from memdet.config.tiers import MODELS, PUBLISHED_AP, PUBLISHED_MASK_AP, TIERS_GB, Tuned, load_tier, tier_within
 from memdet.data.loading.tiles import Tiling, longest_object
@@ -16,7 +17,6 @@ from memdet.data.prepare import PreparedData
 from memdet.jobs.duration import Pace, Scoring, total_seconds
 from memdet.jobs.resolve import from_data
 from memdet.memory.cards import Card
-from memdet.models import spec_class
 from memdet.timing.installed import rates_of_card
 from memdet.timing.scaling import scaled_step, scaled_validation
 from memdet.units import GIB
@@ -82,7 +82,7 @@ def _choice(draft: Draft, tuned: Tuned | None, card: Card, data: PreparedData | 
         box_ap=PUBLISHED_AP.get(draft.name),
         mask_ap=PUBLISHED_MASK_AP.get(draft.name),
         predicts_masks=bool(model.get("masks")),
-        predicts_oriented_boxes=spec_class(PRESETS[draft.name]).can_be_oriented,
+        predicts_oriented_boxes=getattr(spec_of(target_of(draft.config.model)), "can_be_oriented", False),
         weights=weights,
         licence=next((licence for start, licence in LICENCES.items() if weights.startswith(start)), None),
         epochs=epochs,
