@@ -15,7 +15,6 @@ from contextlib import closing
 from datetime import datetime
 from itertools import islice
 from typing import Any
-from urllib.parse import urlsplit
 
 from memdet.data.images.levels import DEFAULT_RULE, PixelRule, Pixels
 from memdet.errors import DataError
@@ -96,19 +95,24 @@ class Stream(Video):
 
     def _every_frame(self) -> Iterator[Frame]:
         first_arrival = None
-        last_arrival = 0.0
+        waiting_since = 0.0
+        longest_wait = 0.0  # the last wait would not do: after a timeout, the decoder gives up the frames that it holds
         try:
             for frame in super().__iter__():
-                last_arrival = time.monotonic()
-                first_arrival = first_arrival or last_arrival
+                arrival = time.monotonic()
+                if first_arrival is None:
+                    first_arrival = arrival
+                else:
+                    longest_wait = max(longest_wait, arrival - waiting_since)
                 if not self._has_clock:
-                    frame = frame._replace(time=round(last_arrival - first_arrival, 3))
+                    frame = frame._replace(time=round(arrival - first_arrival, 3))
                 yield frame
+                waiting_since = time.monotonic()
         except DataError:
             if first_arrival is None or not self._is_live:
                 raise
             # A live stream is joined and left in mid-frame, which in a file would be damage. Only silence is a fault.
-            if time.monotonic() - last_arrival >= PATIENCE_SECONDS:
+            if max(longest_wait, time.monotonic() - waiting_since) >= PATIENCE_SECONDS:
                 raise DataError(f"{self.path} has sent no frame for {PATIENCE_SECONDS} seconds.") from None
 
     def _open(self) -> Any:
@@ -149,10 +153,11 @@ def _open_camera(number: int) -> Any:
 def _without_secrets(address: str) -> str:
     """Keep an address's scheme, host and port. Cameras take passwords before the host, in the path and in the query."""
     scheme, _, rest = address.partition("://")
-    try:
-        host = urlsplit(f"//{rest.rpartition('@')[2]}").netloc
-    except ValueError:
-        host = ""
+    authority = re.split(r"[/?#]", rest)[0]
+    if "@" in rest.removeprefix(authority):
+        # Either a password before the host holds a slash, or one after it holds an @. So any part may be a secret.
+        return f"{scheme}://..."
+    _, _, host = authority.rpartition("@")
     return f"{scheme}://{host}"
 
 

@@ -147,11 +147,32 @@ def test_a_folder_goes_before_a_camera_of_its_name(tmp_path, monkeypatch):
     assert not is_stream("0")
 
 
-def test_a_stream_that_falls_silent_is_an_error(serve, monkeypatch):
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("rtsp://me:p@ss@camera:554/main", "rtsp://camera:554"),
+        ("rtsp://[::1]:554?key=secret", "rtsp://[::1]:554"),
+        ("rtsp://camera/user=me&password=p@ss&channel=1", "rtsp://..."),
+        ("http://camera/video?user=me@home&password=secret", "http://..."),
+        ("rtsp://me:12/34@camera/main", "rtsp://..."),
+    ],
+)
+def test_a_streams_name_holds_no_part_of_a_password(address, name):
+    assert Stream(address).path == name  # nothing is opened until a frame is asked for
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "h264"])  # the decoder of the second holds frames back
+def test_a_stream_that_falls_silent_is_an_error(serve, monkeypatch, tmp_path, codec):
+    video = clip(tmp_path / "a.ts", times=[number / 10 for number in range(150)])
     hang_up = threading.Event()
 
     def answer(request):
-        as_ip_camera(150)(request)  # more than FFmpeg reads ahead to learn the format
+        if codec == "jpeg":
+            as_ip_camera(150)(request)  # more than FFmpeg reads ahead to learn the format
+        else:
+            request.send_response(200)
+            request.end_headers()
+            request.wfile.write(video.read_bytes())
         hang_up.wait()
 
     monkeypatch.setattr(stream, "PATIENCE_SECONDS", 0.5)
