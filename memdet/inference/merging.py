@@ -13,11 +13,11 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from memdet.data.annotations.masks import crop_to_rle
+from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
 from memdet.data.annotations.oriented import overlaps, rectangles_around, smallest_rectangles, visible_parts
-from memdet.inference.prediction import paste_mask, to_window
+from memdet.inference.prediction import Rle, paste_mask, to_window
 from memdet.inference.tiles import LEAST_OVERLAP, Place
-from memdet.structures import EncodedMasks, Instances, MaskCrop, Size
+from memdet.structures import EncodedMasks, ImageMasks, Instances, MaskCrop, Size
 from memdet.structures.affine import hull
 
 Boxes = NDArray[np.float64]  # (..., 4) x0, y0, x1, y1 in the image's pixels
@@ -38,8 +38,8 @@ class TileResult:
     cut: NDArray[np.bool_]  # (N,) whether a detection touches a seam, so that it may be a piece of an object
 
     @classmethod
-    def of(cls, found: Instances, input_size: Size, place: Place, size: Size) -> "TileResult":
-        """Take what the model found in one window of an image of this `size`."""
+    def of(cls, found: Instances, input_size: Size, place: Place, size: Size, threshold: float = 0.0) -> "TileResult":
+        """Take what the model found in one window of an image of this `size`, to merge it at this `threshold`."""
         found = to_window(found, input_size, place.window)
         # The following have a column for each edge: left, top, right and bottom.
         window = np.array(place.window)
@@ -54,7 +54,10 @@ class TileResult:
         is_neighbours = (is_cut & is_within_overlap).any(1)
         is_finer_levels = box_extents.max(1) < FOUND_COARSELY * place.finer_side
         keep = ~is_neighbours & ~is_finer_levels
-        return cls(place, found[keep], is_cut.any(1)[keep])
+        kept = found[keep]
+        if isinstance(kept.masks, ImageMasks):  # a window's maps take megabytes, and an image may have thousands
+            kept = replace(kept, masks=_encoded_masks(kept, size, least_score=TRUSTED_SHARE * threshold))
+        return cls(place, kept, is_cut.any(1)[keep])
 
 
 class _Match(NamedTuple):
@@ -82,7 +85,8 @@ def merge(tiles: Sequence[TileResult], size: Size, threshold: float = 0.0) -> In
         corners = np.array([each.corners for each in objects]).reshape(-1, 4, 2)
         found = replace(found, boxes=hull(corners), corners=corners).clip(size)
     if tiles[0].instances.masks is not None:
-        found = replace(found, masks=EncodedMasks(crop_to_rle(detections.mask_of(each), *size) for each in objects))
+        crops = (detections.mask_of(each, size) for each in objects)
+        found = replace(found, masks=EncodedMasks(crop_to_rle(crop, *size) for crop in crops))
     return found.in_float32()
 
 
@@ -91,7 +95,7 @@ class _Detections:
 
     def __init__(self, tiles: Sequence[TileResult]) -> None:
         self._tiles = tiles
-        # The masks stay with their windows, whose maps may differ in shape.
+        # The masks stay with their windows, until an object's are asked for.
         self.instances = Instances.cat([replace(tile.instances, masks=None) for tile in tiles])
         counts = [len(tile.instances) for tile in tiles]
         self._firsts = np.cumsum([0, *counts])  # each window's first number
@@ -142,12 +146,16 @@ class _Detections:
         average = None if corners is None else _average_rectangle(corners[wholes], weights)
         return _Merged(np.average(boxes[wholes], 0, weights), average, [wholes[weights.argmax()]])
 
-    def mask_of(self, merged: _Merged) -> MaskCrop | None:
+    def mask_of(self, merged: _Merged, size: Size) -> MaskCrop | None:
         crops = []
         for piece in merged.pieces:
             owner = self._owners[piece]
             box = merged.box if len(merged.pieces) == 1 else self.instances.boxes[piece]
-            crop = paste_mask(self._tiles[owner].instances, piece - self._firsts[owner], box)
+            found, index = self._tiles[owner].instances, piece - self._firsts[owner]
+            if isinstance(found.masks, EncodedMasks):
+                crop = segmentation_to_crop(found.masks[index], *size)
+            else:
+                crop = paste_mask(found, index, box)
             if crop is not None:
                 crops.append(crop)
         return _union(crops)
@@ -164,6 +172,14 @@ class _Detections:
                     matches[ours].append(_Match(theirs, iou))
                     matches[theirs].append(_Match(ours, iou))
         return matches
+
+
+def _encoded_masks(found: Instances, size: Size, least_score: float) -> EncodedMasks:
+    """Return masks as run lengths in an image of this size. A detection below `least_score` gets None."""
+    masks: list[Rle | None] = [None] * len(found)
+    for index in np.flatnonzero(found.scores >= least_score).tolist():
+        masks[index] = crop_to_rle(paste_mask(found, index, found.boxes[index]), *size)
+    return EncodedMasks(masks)
 
 
 def _agreements(ours: TileResult, theirs: TileResult, region: Boxes) -> Iterator[tuple[int, int, float]]:

@@ -133,7 +133,7 @@ class Predictor:
         tiles = []
         error = None
         for place, (input_size, found) in zip(places, detected, strict=True):
-            tiles.append(TileResult.of(found, input_size, place, size))
+            tiles.append(TileResult.of(found, input_size, place, size, threshold))
             error = error or _fault(file, found)
         return ImageResult(file, size, merge(tiles, size, threshold), error)
 
@@ -231,6 +231,8 @@ class Predictor:
         target = self.execution.target
         with torch.no_grad(), target.autocast(self.model.device):
             found = self.model.detect(images, self.execution)
+        if isinstance(found, Instances) or len(found) != len(images):
+            raise InputError("The model's detect must return a list with one Instances for each image.")
         found = to_host(found)
         can_retry = self._retry_in_fp32 and target.precision != "fp32"
         if not can_retry or all(instances.is_finite() for instances in found):

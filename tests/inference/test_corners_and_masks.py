@@ -5,6 +5,7 @@ The model here is perfect: it finds the bright blobs in what it is shown.
 
 import csv
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -104,6 +105,26 @@ def test_two_tiles_views_of_a_box_are_averaged_across_the_angles_seam():
     (corners,) = merge([seen(0, 42), seen(50, 228)], (100, 150)).corners
     assert gap(corners, rectangle(75, 50, 30, 10, 45)) < 0.1
     assert len(merge([seen(0, 45), seen(50, -45)], (100, 150))) == 2  # their hulls are the same
+
+
+def test_a_tile_keeps_its_masks_and_not_the_maps_that_span_it():
+    logits = np.full((100, 100, 100), -1, np.float32)
+    logits[:, 40:50, 30:60] = 1
+    boxes = np.tile([30.0, 40, 60, 50], (100, 1))
+    found = memdet.Instances(boxes, np.zeros(100, int), np.linspace(1, 0, 100), memdet.ImageMasks(logits))
+
+    tile = TileResult.of(found, (100, 100), Place((200, 0, 300, 100)), (100, 500), threshold=0.5)
+
+    assert len(pickle.dumps(tile)) < logits.nbytes / 100
+    masks = merge([tile], (100, 500), threshold=0.5).masks
+    assert len(masks) == 50 and {tuple(coco_mask.toBbox(mask)) for mask in masks} == {(230, 40, 30, 10)}
+
+
+def test_a_detect_that_returns_no_list_is_named(photo, monkeypatch):
+    detect = Blobs.detect
+    monkeypatch.setattr(Blobs, "detect", lambda *arguments: detect(*arguments)[0])
+    with pytest.raises(InputError, match="a list with one Instances for each image"):
+        detector_of()(photo)
 
 
 def test_every_output_has_the_corners_also_of_a_photo_that_exif_turns(photo, tmp_path):
