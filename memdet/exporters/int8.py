@@ -61,12 +61,12 @@ def quantise(path: Path, data: Int8Data) -> list[str]:
     calibration = _spread(data.calibration, CALIBRATION_IMAGES)
     scoring = _spread(data.scoring, MOST_SCORED_IMAGES)
     int8_path = path.with_name(f"int8-{path.name}")
-    original = Detector.load(path, device="cpu")
+    original = _detector_of(path)
 
     with stage(f"Calibrating on {len(calibration)} {calibration.split} images"):
         feeds = _feeds_for(original, calibration)
         _write_quantised(path, int8_path, feeds)
-        quantised = Detector.load(int8_path, device="cpu")
+        quantised = _detector_of(int8_path)
 
     with stage(f"Scoring fp32 and int8 on {len(scoring)} {scoring.split} images"):
         scores = [_scores(detector, scoring) for detector in (original, quantised)]
@@ -84,6 +84,12 @@ def quantise(path: Path, data: Int8Data) -> list[str]:
     del original, quantised  # Windows cannot replace a file that a session holds open
     os.replace(int8_path, path)
     return notes
+
+
+def _detector_of(path: Path) -> Detector:
+    """Open the file whatever the user has named it. `Detector.load` goes by the suffix."""
+    model = OnnxModel(path)
+    return Detector(model, model.description.classes, device="cpu")
 
 
 def _spread(labelled: Labelled, most: int) -> Labelled:

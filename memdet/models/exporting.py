@@ -88,7 +88,7 @@ class _Detect(nn.Module):
         if found.masks is not None and not isinstance(found.masks, BoxMasks):
             raise MemdetError("A traced `detect` can export only masks that span their boxes (BoxMasks).")
         masks = None if found.masks is None else found.masks.probabilities
-        outputs = found.boxes, found.scores, found.classes, masks
+        outputs = found.boxes, found.scores, found.classes, masks, found.corners
         return tuple(output[None] for output in outputs if output is not None)
 
 

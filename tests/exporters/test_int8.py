@@ -22,7 +22,7 @@ def test_the_file_runs_in_integers_and_stays_near_the_model(tmp_path, capsys):
     onnxruntime = pytest.importorskip("onnxruntime")
     data = tiny.scenes(tmp_path / "data", train=4, val=2)
     run = saved_run(tmp_path / "run", "yolos", classes=memdet.load_dataset(data).classes[:3], **WIDE)
-    path = tmp_path / "out" / "model.onnx"
+    path = tmp_path / "out" / "model"  # a name need not end in .onnx
     photo = data / "val" / "0001.jpg"
     words = ["--int8", "--fixed-shape", "--image", str(photo), "--data", str(data), "--output", str(path)]
 
@@ -31,7 +31,8 @@ def test_the_file_runs_in_integers_and_stays_near_the_model(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "Calibrating on 4 train images" in printed.err and "Box AP on 2 val images is" in printed.out
     assert "ms in int8" in printed.out
-    assert [file.name for file in path.parent.glob("*.onnx")] == ["model.onnx"]
+    assert [file.name for file in path.parent.glob("*model*")] == ["model"]
+    path = path.rename(path.with_suffix(".onnx"))
 
     # onnxruntime fuses the four layers of each block, and leaves no weight to be widened at every call.
     options = onnxruntime.SessionOptions()

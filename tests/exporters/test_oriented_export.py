@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from saved_runs import photo, saved_run
 from tensorrt_table import beyond_tensorrt
 
-from memdet import export
+from memdet import DetectionModel, Instances, export
 from memdet.errors import InputError
 from memdet.inference.detector import Detector
 
@@ -26,6 +27,34 @@ def test_onnx_gives_the_corners_of_the_model_with_tensorrts_operators_alone(tmp_
     assert np.abs(expected[:, 0, 1] - expected[:, 1, 1]).max() > 1  # so some are turned
     np.testing.assert_allclose(found, expected, atol=0.05)
     assert not beyond_tensorrt(path)
+
+
+class Diamond(DetectionModel):
+    """Finds one turned square, which is the larger the brighter the image is."""
+
+    def __init__(self, image_size):
+        super().__init__()
+        self.shape = torch.nn.Parameter(torch.tensor([[[1.0, 0], [2, 1], [1, 2], [0, 1]]]))
+
+    def losses(self, samples, normalisers, execution):
+        raise NotImplementedError
+
+    def detect(self, images, execution):
+        found = []
+        for image in images:
+            corners = self.shape.detach() * image.float().mean() / 10
+            boxes = torch.cat([corners.amin(1), corners.amax(1)], 1)
+            found.append(Instances(boxes, torch.zeros(1, dtype=torch.int64), torch.ones(1), corners=corners))
+        return found
+
+
+@pytest.mark.slow
+def test_a_users_own_model_keeps_its_corners_in_onnx(tmp_path):
+    pytest.importorskip("onnxruntime")
+    detector = Detector(Diamond(64), ["diamond"], device="cpu")
+    image = photo(tmp_path / "check.png", 64, 64)
+    (path,) = export(detector, "onnx", tmp_path / "model.onnx", image).files
+    np.testing.assert_allclose(Detector.load(path, device="cpu")(image).corners, detector(image).corners, atol=1e-3)
 
 
 def test_an_oriented_run_is_not_exported_for_detectron2(tmp_path):
