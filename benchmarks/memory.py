@@ -3,21 +3,12 @@
 python benchmarks/memory.py figures     one 1024² image, 128 objects, bf16
 python benchmarks/memory.py published   detectron2's six ViTDet models against their published memory
 python benchmarks/memory.py profiler    traces against PyTorch's profiler, on real CPU steps
-python benchmarks/memory.py speed       the planner's own time and address space
 """
 
 import argparse
-import os
 import sys
-import tempfile
-import threading
-import time
 from pathlib import Path
 
-import psutil
-
-import memdet
-from memdet.config.tiers import MODELS
 from memdet.execution import DeviceProfile, MemorySettings
 from memdet.memory.cards import Card
 from memdet.planner.tiers import preset_costs
@@ -90,34 +81,8 @@ def profiler() -> None:
         print(f"{preset} at {image_size}, {memory}: {traced:.1f} against {real:.1f} MiB ({traced / real - 1:+.1%})")
 
 
-def speed() -> None:
-    """Searches for the 12 GB tier. Times are CPU seconds, of all threads together."""
-    process = psutil.Process()
-    before_bytes = peak_bytes = process.memory_info().vms
-
-    def watch() -> None:
-        nonlocal peak_bytes
-        while True:
-            peak_bytes = max(peak_bytes, process.memory_info().vms)
-            time.sleep(0.05)
-
-    threading.Thread(target=watch, daemon=True).start()
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["MEMDET_CACHE"] = cache
-        for preset in MODELS:
-            started = time.process_time()
-            plan = memdet.plan(preset, gpu=12)
-            searched = time.process_time()
-            preset_costs(preset, TARGET).trace(plan.memory)
-            print(
-                f"{preset:<18} search {searched - started:5.1f} s, one trace {time.process_time() - searched:4.1f} s, "
-                f"address space +{(peak_bytes - before_bytes) / GIB:.2f} GiB",
-                flush=True,
-            )
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (figures, published, profiler, speed)}
+    parts = {part.__name__: part for part in (figures, published, profiler)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=parts, default="figures")
     name = parser.parse_args().part

@@ -46,12 +46,16 @@ def compare(
 ) -> None:
     print(f"Predicted steps on Linux, over a preset's batch of its largest images, with {OBJECTS} objects in each.")
     for preset in presets:
+        traced: dict[object, list[Side]] = {}  # cards of one size and precision run the same kernels
         for card in cards or CARDS.get(preset, USUAL_CARDS):
             case = Case(preset, card, (*CHANGES.get(preset, ()), *overrides))
             plan = memdet.plan(preset, gpu=card, objects=OBJECTS, overrides=case.overrides)
             print(f"{' '.join([preset, *case.overrides])} on the {card}, {plan.settings_in_words}:")
             own_seconds = None
-            for side in _sides(case, plan.memory, against):
+            key = plan.memory, plan.precision, plan.budget_bytes
+            if key not in traced:
+                traced[key] = list(_sides(case, plan.memory, against))
+            for side in traced[key]:
                 step = estimate([Stretch(side.calls, uses_graphs=side.uses_graphs)], rates_of(card))
                 own_seconds = own_seconds or step.seconds
                 waits = sum(call.operation.waits for call in side.calls)

@@ -19,7 +19,7 @@ SMALLEST_LARGE_REQUEST = 10 * MIB
 LARGE_SEGMENT_MULTIPLE = 2 * MIB
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Block:
     """A piece of a segment. It is linked to its neighbours within that segment, so that free ones can be joined."""
 

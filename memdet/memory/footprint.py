@@ -164,9 +164,12 @@ class _Device:
         self._takes_optional = takes_optional
         self._live: dict[Allocation, Block | None] = {}
         self._live_bytes = 0
+        self._events: dict[Recording, list[tuple[Allocation, bool]]] = {}
 
     def play(self, recording: Recording) -> _Peak:
-        events = [(allocation, made) for allocation, made in recording.events if self._takes(allocation)]
+        if recording not in self._events:  # a schedule plays each recording several times
+            self._events[recording] = [event for event in recording.events if self._takes(event[0])]
+        events = self._events[recording]
         alive_at_start = list(self._live)
         peak_bytes = self._allocated_bytes()
         events_to_peak = 0
@@ -175,24 +178,29 @@ class _Device:
                 self._free(allocation)
                 continue
             self._allocate(allocation)
-            if self._allocated_bytes() > peak_bytes:
-                peak_bytes = self._allocated_bytes()
+            allocated_bytes = self._allocated_bytes()
+            if allocated_bytes > peak_bytes:
+                peak_bytes = allocated_bytes
                 events_to_peak = played
         return _Peak(peak_bytes, _alive_after(alive_at_start, events[:events_to_peak]))
 
     def _allocate(self, allocation: Allocation) -> None:
         if allocation in self._live:
             return
-        self._live[allocation] = self._allocator.allocate(allocation.size) if self._allocator else None
-        self._live_bytes += round_up(allocation.size, CPU_ALIGNMENT)
+        if self._allocator:
+            self._live[allocation] = self._allocator.allocate(allocation.size)
+        else:
+            self._live[allocation] = None
+            self._live_bytes += round_up(allocation.size, CPU_ALIGNMENT)
 
     def _free(self, allocation: Allocation) -> None:
         if allocation not in self._live:
             return
-        self._live_bytes -= round_up(allocation.size, CPU_ALIGNMENT)
         block = self._live.pop(allocation)
         if block and self._allocator:
             self._allocator.free(block)
+        else:
+            self._live_bytes -= round_up(allocation.size, CPU_ALIGNMENT)
 
     def _takes(self, allocation: Allocation) -> bool:
         if allocation.label == HOST:

@@ -118,12 +118,12 @@ class Costs:
         return footprint
 
     def worst_work(self, memory: MemorySettings) -> StepWork:
-        """Return the work of the pass that `footprint` goes by, which therefore needs no further trace."""
+        """Return the work of the pass that `footprint` goes by."""
 
         def trace() -> StepWork:
             rig = self._rig_for(memory)
             samples = self.job.worst_samples(memory.micro_batch_size)
-            return _work_of(self._worst_step(rig, samples, memory), rig)
+            return _work_of(self._worst_step(rig, samples, memory, with_calls=True), rig)
 
         return self._work(("worst", memory), trace)
 
@@ -135,7 +135,7 @@ class Costs:
             train_step = replace(rig.train_step, target=replace(self.target, attention=attention))
             if memory.cuda_graphs:
                 train_step = watching_static_part(train_step)
-            return _work_of(self._trace_step(rig.tracer, train_step, samples, memory, worst_case=False), rig)
+            return _work_of(self._trace_step(train_step, samples, memory, worst_case=False, with_calls=True), rig)
 
         return self._work((self.job.describe(list(samples)), memory, attention), trace)
 
@@ -144,17 +144,22 @@ class Costs:
             self._works[key] = self._cache.get(StepWork, key, trace)
         return self._works[key]
 
-    def _worst_step(self, rig: _Rig, samples: list[Any], memory: MemorySettings) -> _TracedStep:
+    def _worst_step(
+        self, rig: _Rig, samples: list[Any], memory: MemorySettings, with_calls: bool = False
+    ) -> _TracedStep:
         memory = replace(memory, micro_batch_size=len(samples), cuda_graphs=False)
         key = memory, self.job.describe(samples)
-        if key not in rig.worst_steps:
-            rig.worst_steps[key] = self._trace_step(rig.tracer, rig.train_step, samples, memory, worst_case=True)
+        if key in rig.worst_steps and (rig.worst_steps[key].recording.calls or not with_calls):
+            return rig.worst_steps[key]
+        with_calls |= not rig.worst_steps  # the search's first trace is also asked for its time
+        rig.worst_steps[key] = self._trace_step(rig.train_step, samples, memory, worst_case=True, with_calls=with_calls)
         return rig.worst_steps[key]
 
     def _trace_step(
-        self, tracer: "Tracer", train_step: TrainStep, samples: Sequence[Any], memory: MemorySettings, worst_case: bool
+        self, train_step: TrainStep, samples: Sequence[Any], memory: MemorySettings, worst_case: bool, with_calls: bool
     ) -> _TracedStep:
-        with tracer.recording(self.model) as recording, tracer.marking_parts():
+        tracer = self._rig_for(memory).tracer
+        with tracer.recording(self.model, with_calls) as recording, tracer.marking_parts():
             train_step.accumulate(samples, self.model.normalisers(samples), memory, worst_case=worst_case)
             calls_before_update = len(recording.calls)
             train_step.update()

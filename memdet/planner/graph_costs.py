@@ -50,11 +50,11 @@ def _trace_capture(tracer: "Tracer", model: Trainable, samples: Sequence[Any], b
     assert static is not None
     watcher = Watcher()
     execution = Execution(tracer.target, worst_case=True, replay=watcher)
-    with tracer.recording(model):
+    with tracer.recording(model, with_calls=False):
         with execution.autocast(model.device):
             model.losses(samples, model.normalisers(samples), execution)
         part = StaticPart(watcher.calls[0], slots_of(static, model.half_modules()), buffers)
-    with tracer.recording(model) as capture:
+    with tracer.recording(model, with_calls=False) as capture:
         part.run()
     return capture
 

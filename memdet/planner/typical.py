@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from memdet.models.inputs import PATCH
 # Without data the images are taken to be like COCO's.
 USUAL_IMAGE_SIZE = (480, 640)
 USUAL_OBJECTS = 7
+# One pass stands for all, so its random draws should be usual too. From this seed on, ViTDet's drop path skips about
+# the share of the blocks that it skips on average.
+FIRST_SEED = 37
 DRAWN_STEPS = 32
 MOST_DRAWN_IMAGES = 16  # of a step, beyond which its largest hardly grows
 
@@ -54,7 +57,8 @@ class Typical:
         usual_job.objects = self.objects
         largest_height, largest_width = job.augmentation.largest_output()
         height, width = (side - PATCH / 2 for side in self.input_size)  # the job rounds up to whole patches
-        return usual_job.worst_samples(count, shares=(max(height, 1) / largest_height, max(width, 1) / largest_width))
+        shares = max(height, 1) / largest_height, max(width, 1) / largest_width
+        return [replace(sample, seed=FIRST_SEED + sample.seed) for sample in usual_job.worst_samples(count, shares)]
 
 
 def _usual_input_size(job: PresetJob, sizes: NDArray[np.integer]) -> tuple[int, int]:

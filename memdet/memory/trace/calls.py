@@ -6,6 +6,7 @@ a device, and whatever is computed from any of those. Only reading one of them m
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,7 +36,10 @@ class CallDescriber:
         self._is_on_card[tensor.untyped_storage()] = False
 
     def is_on_card(self, tensor: Tensor) -> bool:
-        return self._is_on_card.get(tensor.untyped_storage(), is_blank(tensor))
+        placed_on_card = self._is_on_card.get(tensor.untyped_storage())
+        if placed_on_card is None:
+            return is_blank(tensor)
+        return placed_on_card
 
     def operation_of(self, operator: Any, call: OperatorCall) -> Operation | None:
         """Return None for a call that costs next to nothing."""
@@ -52,7 +56,7 @@ class CallDescriber:
             if self._stays_in_ram(destination):
                 return Operation(call.name, "side download", source.nbytes)
         operation = describe(call)
-        if operation and reads_the_card and needs_a_value(operator, call.args):
+        if operation and reads_the_card and _needs_a_value(operator, call):
             return replace(operation, waits=True)
         return operation
 
@@ -67,11 +71,17 @@ def download(tensor: Tensor) -> Operation:
     return Operation("download", "transfer", tensor.nbytes, waits=True, values_read=tensor.numel())
 
 
-def needs_a_value(operator: Any, args: Any) -> bool:
+def _needs_a_value(operator: Any, call: OperatorCall) -> bool:
     """Say whether the host has to read a value, such as the size of the result, before it can go on."""
-    name = operator.overloadpacket.__name__
+    name = call.name
+    args = call.args
     if name in ("index", "index_put", "index_put_"):
         by_mask = any(index.dtype == torch.bool for index in tensors_in(args[1]))
         fills_in_a_number = name != "index" and args[2].numel() == 1
         return by_mask and not fills_in_a_number
-    return name == "nms" or not WAITING_TAGS.isdisjoint(operator.tags)
+    return name == "nms" or _has_a_waiting_tag(operator)
+
+
+@cache
+def _has_a_waiting_tag(operator: Any) -> bool:
+    return not WAITING_TAGS.isdisjoint(operator.tags)

@@ -42,6 +42,7 @@ class Tracer(Skipping):
         self._describer = CallDescriber(self._stays_in_ram)
         self._modules: list[str] = []  # the labels of those whose forward is running, outermost first
         self._part = ""
+        self._notes_calls = True
         self._is_reading = False
         self._in_static_forward = False
         self._in_static_backward = False
@@ -52,8 +53,12 @@ class Tracer(Skipping):
             self.substitutes = cuda_substitutes(target, self._move_to_card)
 
     @contextmanager
-    def recording(self, model: nn.Module) -> Iterator[Recording]:
-        """Record what happens in the block. Activations are labelled by the child of `model` that made them."""
+    def recording(self, model: nn.Module, with_calls: bool = True) -> Iterator[Recording]:
+        """Record what happens in the block. Activations are labelled by the child of `model` that made them.
+
+        Only time needs the calls, and a trace is a little quicker without them.
+        """
+        self._notes_calls = with_calls
         recording = Recording()
         self._ledger.recording = recording
         self.flops = 0
@@ -128,8 +133,9 @@ class Tracer(Skipping):
         self._add_results(operator, args, inputs, result, in_backward)
         self._add_workspaces(name, args, result, in_backward)
         self._add_events(copies, made=False)
-        call = OperatorCall(name, args, inputs, written or list(tensors_in(result)))
-        self._add_call(self._describer.operation_of(operator, call))
+        if self._notes_calls:
+            call = OperatorCall(name, args, inputs, written or list(tensors_in(result)))
+            self._add_call(self._describer.operation_of(operator, call))
 
     def _label_what_follows(self, in_backward: bool) -> None:
         if in_backward:
@@ -163,7 +169,7 @@ class Tracer(Skipping):
             self._ledger.recording.events.append((allocation, made))
 
     def _add_call(self, operation: Operation | None) -> None:
-        if operation:
+        if operation and self._notes_calls:
             is_static = self._in_static_forward or self._in_static_backward
             self._ledger.recording.calls.append(Call(operation, self._ledger.part, is_static))
 
