@@ -5,10 +5,9 @@
     python benchmarks/own_models.py sam
 
 `accuracy` trains vitdet_s on bccd, from MEMDET_TEST_DATA, and then its heads on a timm backbone for as many steps as
-take the same CPU time. `plans` holds the plans of torchvision's detectors to PyTorch's allocator on a simulated card,
-which needs Linux and g++. Their sizes depend on values, so that card computes the boxes and scores. Its exit status
-is 1 if a plan is under the allocator's peak, or its allocated memory more than 3% over. `sam` compares the features of
-facebook/sam-vit-base in vitdet_b with transformers' own.
+take the same CPU time. `plans` prints the plans of torchvision's detectors beside the peaks of PyTorch's allocator on a
+simulated card, which needs Linux and g++. Their sizes depend on values, so that card computes the boxes and scores.
+`sam` compares the features of facebook/sam-vit-base in vitdet_b with transformers' own.
 """
 
 import argparse
@@ -62,7 +61,7 @@ class StepClock:
 def accuracy(options: argparse.Namespace) -> int:
     import memdet
 
-    def train(steps: int, clock: StepClock, backbone: str = "") -> dict[str, float | None]:
+    def train(steps: int, clock: StepClock, backbone: str = "") -> None:
         overrides = {"train.max_iter": steps, "train.eval_period": 0, "train.log_period": 1}
         overrides |= {"dataloader.train.num_workers": 0}  # so that one process's clock has all the work
         chosen = {"model.backbone": backbone} if backbone else {}
@@ -79,7 +78,6 @@ def accuracy(options: argparse.Namespace) -> int:
         scores = result.scores | {f"test {name}": score for name, score in result.test_scores.items()}
         shown = "  ".join(f"{name} {score:.1f}" for name, score in scores.items() if name.endswith(("/AP", "/AP50")))
         print(f"= {backbone or 'vitdet_s'}: {steps} steps in {clock.seconds:.0f} s of CPU  {shown}", flush=True)
-        return scores
 
     reference = StepClock()
     train(options.steps, reference)
@@ -132,19 +130,14 @@ def plans(options: argparse.Namespace) -> int:
     print(
         allocator.ROW.format("model", "recomputed", "planned", "allocated", "", "planned", "reserved", "", "").rstrip()
     )
-    holds = []
     for name in options.models:
         for checkpointing in options.checkpointing:
             overrides = {"model.resnet": options.resnet, "model.num_classes": 3, "train.image_size": options.image_size}
             overrides |= {"dataloader.train.total_batch_size": options.images, "train.checkpointing": checkpointing}
-            allocated, reserved = allocator.peaks(name, overrides, with_values=True)
-            allocator.report(name, checkpointing, [allocated, reserved])
-            # What is reserved turns on the order of sizes that follow from values, so it has no upper bound here.
-            is_close = allocated[1] <= allocated[0] <= (1 + allocator.MOST_EXCESS) * allocated[1]
-            holds.append(is_close and reserved[0] >= reserved[1])
+            allocator.report(name, checkpointing, allocator.peaks(name, overrides, with_values=True))
     for fault in card.faults():
         print(fault)
-    return 0 if all(holds) and not card.faults() else 1
+    return 1 if card.faults() else 0
 
 
 def sam(options: argparse.Namespace) -> int:

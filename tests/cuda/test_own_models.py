@@ -9,6 +9,15 @@ import memdet
 pytestmark = pytest.mark.cuda
 
 
+@pytest.fixture(autouse=True)
+def batch_norm_without_cudnn(simulated, monkeypatch):
+    """The simulated card lacks cuDNN's BatchNorm, so it takes PyTorch's own kernel, as every card does in bf16."""
+    import torch
+
+    if simulated:
+        monkeypatch.setattr(torch, "batch_norm", lambda *arguments: torch.native_batch_norm(*arguments[:-1])[0])
+
+
 @pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "fcos"])
 def test_a_torchvision_detector_trains_within_its_plan(name, data, tmp_path):
     import own_detectors  # noqa: F401

@@ -37,7 +37,16 @@ def _softmax_backward(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda grad_output, output, dim, input_dtype: operator(grad_output, output, dim, output.dtype)
 
 
+def _batch_norm(**arguments) -> tuple[Tensor, ...]:
+    """In evaluation, CUDA's kernel also returns the statistics that it used, where the CPU's returns none."""
+    output, mean, inverse_std = torch.native_batch_norm(**arguments)
+    if arguments["training"]:
+        return output, mean, inverse_std
+    return output, arguments["running_mean"], (arguments["running_var"] + arguments["eps"]).rsqrt()
+
+
 BY_NAME: dict[str, Callable[..., Any]] = {
+    "native_batch_norm": _batch_norm,
     "_scaled_dot_product_flash_attention": _attention,
     "_scaled_dot_product_efficient_attention": _attention,
     "_scaled_dot_product_flash_attention_backward": _attention_backward,

@@ -64,7 +64,7 @@ class Toy(memdet.DetectionModel):
         """Return each cell's box, (B, cells, 4), and its logits, (B, cells, classes)."""
         pixels = self.pixels(images)
         tokens = self.patches(pixels).flatten(2).mT + self.offset
-        outputs = execution.run("cells", self.head, tokens).float()
+        outputs = execution.run("cells", self.head, tokens).to(self.offset.dtype)
         corners, sides = outputs[..., :4].sigmoid().split(2, -1)
         boxes = torch.cat([corners / 2, corners / 2 + sides * self.box_side], -1)
         return boxes * pixels.shape[3], outputs[..., 4:]
