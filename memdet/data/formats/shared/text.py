@@ -88,7 +88,9 @@ def _decode(data: bytes, path: str, collector: Collector) -> str:
             raise unreadable(f"the file is not text in {named}, which dataloader.dataset.encoding names.") from None
 
     declared = any_specified_encoding(data)  # as XML may do in its first line
-    code_page = declared or _usual_code_page()
+    code_page = _usual_code_page()  # an editor that saves a file as "ANSI" leaves its declaration of UTF-8 in it
+    if declared and declared not in UNICODE:
+        code_page = declared
     # Class names are too short for the library's statistics, which would take UTF-8's "°C" for a code page. With a
     # sample of one byte and no threshold it leaves them out, and takes Unicode wherever that is valid.
     match = from_bytes(

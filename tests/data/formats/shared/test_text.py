@@ -86,3 +86,12 @@ def test_xml_gives_its_names_under_a_true_declaration_and_under_a_stale_one(tmp_
         assert load_dataset(write(tmp_path / "a.xml", xml(name, encoding).encode())).classes == [name]
     for name in ("café", "été", "кот", "ねこ", "고양이"):
         assert load_dataset(write(tmp_path / "a.xml", xml(name, "GBK").encode())).classes == [name]
+
+
+@pytest.mark.parametrize(("system", "encoding", "name"), [("UTF-8", "cp1252", "café"), ("cp936", "gbk", "汽车")])
+def test_xml_that_was_saved_in_the_code_page_but_still_declares_utf8_is_read(
+    tmp_path, monkeypatch, system, encoding, name
+):
+    monkeypatch.setattr("locale.getpreferredencoding", lambda _: system)
+    dataset = load_dataset(write(tmp_path / "a.xml", xml(name, "utf-8").encode(encoding)))
+    assert (dataset.classes, kinds(dataset.problems)) == ([name], ["code-page"])
