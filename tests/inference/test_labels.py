@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 
 import numpy as np
@@ -179,3 +180,29 @@ def test_an_oriented_models_corners_are_written(tmp_path, format):
     [annotation] = dataset.splits["train"][0]["annotations"]
     assert (dataset.classes[annotation["category_id"]], dataset.problems) == ("犬", [])
     np.testing.assert_allclose(annotation["corners"], corners, atol=0.01)
+
+
+def write_one_box_each(folder, files, class_name, format):
+    labels = LabelFolder(folder, [folder], [class_name], format)
+    for file in files:
+        labels.add(Result(str(file), 80, 80, (Detection(class_name, 0, 0.9, (10, 10, 62, 56)),)))
+    labels.finish()
+
+
+@pytest.mark.parametrize(("format", "name"), [("dota", "7"), ("dota", "0.5"), ("voc", "sign:stop")])
+def test_pre_labels_read_back_with_the_models_name_for_a_class(tmp_path, format, name):
+    write_one_box_each(tmp_path, [photo(tmp_path / "a.png", 80, 80)], name, format)
+    dataset = memdet.load_dataset(tmp_path)
+    assert (dataset.format, dataset.classes) == (format, [name])
+    assert dataset.splits["train"].boxes.tolist() == [[10, 10, 62, 56]]
+
+
+def test_images_without_a_suffix_in_a_folder_with_a_dot_each_get_a_label_file(tmp_path):
+    write_one_box_each(tmp_path, [tmp_path / "day.1" / name for name in "ab"], "cat", "voc")
+    assert sorted(tmp_path.rglob("*.xml")) == [tmp_path / "day.1/a.xml", tmp_path / "day.1/b.xml"]
+
+
+def test_a_file_name_that_is_not_utf8_keeps_its_bytes_in_label_studios_address(tmp_path):
+    write_one_box_each(tmp_path, [tmp_path / "caf\udce9.png"], "cat", "labelstudio")
+    [task] = json.loads((tmp_path / "tasks.json").read_bytes())
+    assert task["data"]["image"].endswith("/caf%E9.png")

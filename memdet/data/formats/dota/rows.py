@@ -1,6 +1,5 @@
 """The rows of a DOTA label file: `x1 y1 x2 y2 x3 y3 x4 y4 class difficult`, of which the last may be left out."""
 
-import os
 import re
 from dataclasses import dataclass
 
@@ -11,7 +10,8 @@ from memdet.data.problems import LabelError
 HEADER = re.compile(r"\s*(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
 CORNERS = rf"\s*(?:{NUMBER_PATTERN}[ \t;]+){{8}}"
 NAMED_ROW = re.compile(rf"{CORNERS}(?!{NUMBER_PATTERN},?(\s|$)|#)\S", re.IGNORECASE)
-NUMBERED_ROW = re.compile(rf"{CORNERS}\d+[ \t]+[012][ \t]*(\r|\n|$)", re.IGNORECASE)
+NUMBERED_ROW = re.compile(rf"{CORNERS}{NUMBER_PATTERN}[ \t]+[012][ \t]*(\r|\n|$)", re.IGNORECASE)
+PIXEL_VALUE = re.compile(r"[ \t;][1-9]\d")  # ten or more, and not at the start of a row, where YOLO has its class
 DIFFICULTIES = ("0", "1", "2")  # DOTA's tiling script gives 2 to an object that the tile's edge cuts
 
 
@@ -29,9 +29,7 @@ def is_label_file(path: str) -> bool:
     if HEADER.match(text) or NAMED_ROW.match(text):
         return True
     # With a number as its class, a row could also be two of YOLO's, but those would hold fractions.
-    has_pixels = re.search(r"\s[1-9]\d", text) is not None
-    is_in_dotas_folder = "labeltxt" in os.path.basename(os.path.dirname(path)).lower()
-    return is_in_dotas_folder and has_pixels and NUMBERED_ROW.match(text) is not None
+    return NUMBERED_ROW.match(text) is not None and PIXEL_VALUE.search(text) is not None
 
 
 def parse_row(line: str) -> Row:

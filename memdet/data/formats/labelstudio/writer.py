@@ -50,7 +50,8 @@ class LabelStudioWriter(ListingWriter):
     def _task(self, image: LabelledImage, number: int) -> dict[str, Any]:
         labels = self.without_crowds(image, keep_dont_care=True)
         results = [self._result(label, image, f"{number}_{position}") for position, label in enumerate(labels)]
-        task: dict[str, Any] = {"id": number, "data": {"image": LOCAL_FILES + quote(image.link)}}
+        address = LOCAL_FILES + quote(image.link, errors="surrogateescape")  # on Linux, a name need not be UTF-8
+        task: dict[str, Any] = {"id": number, "data": {"image": address}}
         if self.contents.are_predictions:
             task["predictions"] = [{"model_version": "memdet", "result": results}]
         else:

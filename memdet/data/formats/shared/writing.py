@@ -5,6 +5,7 @@ put the files on the disk.
 """
 
 import json
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class LabelledImage:
     @property
     def stem(self) -> str:
         """The name without its suffix."""
-        return self.name.rpartition(".")[0] or self.name
+        return posixpath.splitext(self.name)[0]
 
 
 @dataclass

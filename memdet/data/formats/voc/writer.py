@@ -76,6 +76,8 @@ class VocWriter(_XmlWriter):
 
     def spelling_of(self, class_name: str) -> str:
         """A line of labelmap.txt is cut at its colons, and is a comment if it starts with #."""
+        if self.contents.are_predictions:  # they have no labelmap.txt, and must keep the names of the training data
+            return class_name
         return re.sub(r":|^#", "_", class_name)
 
     def add_geometry(self, element: Element, label: Label, image: LabelledImage) -> None:
