@@ -39,5 +39,5 @@ def run(arguments: argparse.Namespace) -> int:
     for loss in conversion.losses:
         print(f"  {loss.message}")
     if not conversion.losses:
-        print("Nothing had to be changed or left out.")
+        print("The format holds everything that was read.")
     return 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from memdet.data.annotations.records import Dataset, Records
 from memdet.data.checks.scan import survey_images
-from memdet.data.conversion.images import SourceImage, labels_of
+from memdet.data.conversion.images import SourceImage, labels_of, with_image_suffix
 from memdet.data.conversion.names import distinct_names
 from memdet.data.conversion.output import Content, other_data_in, write_dataset
 from memdet.data.formats.shared.losses import Loss
@@ -127,13 +127,11 @@ def _files(splits: Mapping[str, Records], writer: Writer) -> dict[str, Content]:
 
 
 def _image_names(splits: Mapping[str, Records], writer: Writer) -> dict[str, list[str]]:
+    paths = {split: list(map(with_image_suffix, records.file_names)) for split, records in splits.items()}
     if writer.has_folder_for_each_split:
-        return {
-            split: distinct_names(records.file_names, writer.allows_spaces_in_names)
-            for split, records in splits.items()
-        }
-    paths = [path for records in splits.values() for path in records.file_names]
-    names = iter(distinct_names(paths, writer.allows_spaces_in_names))
+        return {split: distinct_names(paths[split], writer.allows_spaces_in_names) for split in splits}
+    all_paths = [path for split in splits for path in paths[split]]
+    names = iter(distinct_names(all_paths, writer.allows_spaces_in_names))
     return {split: [next(names) for _ in range(len(records))] for split, records in splits.items()}
 
 

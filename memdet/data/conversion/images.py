@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from memdet.data.annotations.masks import crop_to_rle, segmentation_to_crop
 from memdet.data.annotations.records import Record
 from memdet.data.formats.shared.writing import Label
+from memdet.data.images.decoding import IMAGE_SUFFIXES
 from memdet.data.images.reading import opened, read_header, upright_size
 from memdet.files import encode_image
 from memdet.structures import Affine, Size
@@ -22,6 +23,7 @@ SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "PNG": {},
     "WEBP": {"lossless": True},
 }
+SUFFIXES = {"JPEG": ".jpg", "JPEG2000": ".jp2"}  # of the formats whose suffix is not their name
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,15 @@ class SourceImage:
             upright = ImageOps.exif_transpose(picture)  # it also removes the tag
             kept = {key: upright.info[key] for key in ("exif", "icc_profile") if upright.info.get(key)}
             return encode_image(upright, format, **SAVE_OPTIONS[format], **kept)
+
+
+def with_image_suffix(path: str) -> str:
+    """Add its format's suffix to a path such as `photo` or `a.jpg?size=2`. No reader would find it in a folder."""
+    if Path(path).suffix.lower() in IMAGE_SUFFIXES:
+        return path
+    with opened(path) as picture:
+        format = _format_of(picture)
+    return path + SUFFIXES.get(format, f".{format.lower()}")
 
 
 def labels_of(record: Record, are_ignored: list[bool], image_size: Size) -> list[Label]:

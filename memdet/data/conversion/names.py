@@ -12,6 +12,7 @@ from pathlib import PurePath
 
 from memdet.data.formats.shared.class_lists import is_list_name
 from memdet.data.formats.shared.tree import folded
+from memdet.data.images.decoding import IMAGE_SUFFIXES
 
 # Windows forbids these characters, XML forbids control characters, and a lone surrogate is a byte that was no UTF-8.
 # A leading dot or `~$` hides a file, and a space at either end is lost in a list of names.
@@ -44,11 +45,16 @@ def distinct_names(paths: Sequence[str], allow_spaces: bool) -> list[str]:
 
 def _safe(stem: str, allow_spaces: bool) -> str:
     stem = UNSAFE.sub("_", stem)
+    shortened = stem.encode()[-LONGEST_STEM_BYTES:].decode(errors="ignore")
+    stem = UNSAFE.sub("_", shortened)  # it may start with a dot now
+    start, ending = os.path.splitext(stem)
+    if ending.lower() in IMAGE_SUFFIXES:  # the stem of `a.jpg.png` would be taken for the name of another image
+        stem = f"{start}_{ending[1:]}"
     if not allow_spaces:
         stem = re.sub(r"\s", "_", stem)
     if WINDOWS_DEVICE.match(stem) or is_list_name(f"{stem}.txt"):  # the labels of `classes.jpg` would be `classes.txt`
         stem = f"_{stem}_image"
-    return stem.encode()[-LONGEST_STEM_BYTES:].decode(errors="ignore")
+    return stem
 
 
 def _common_folder(paths: Sequence[str]) -> str | None:

@@ -23,6 +23,7 @@ def write_dataset(files: Mapping[str, Content], folder: Path, overwrite: bool, p
     to_write = {name: content for name, content in files.items() if not _is_there(folder / name, content)}
     left_over = _left_over_files(files, folder)
     _refuse_folders_in_the_way(to_write, folder)
+    _refuse_replacing_sources(files, [folder / name for name in to_write] + left_over)
     if not overwrite:
         _refuse_replacing(to_write, left_over, folder)
 
@@ -77,6 +78,19 @@ def _refuse_folders_in_the_way(files: Mapping[str, Content], folder: Path) -> No
     for parent in {parent for path in paths for parent in path.parents}:
         if parent.is_file():
             raise InputError(f"{parent} is a file, and the dataset needs a folder there. Choose another --output.")
+
+
+def _refuse_replacing_sources(files: Mapping[str, Content], changed_paths: list[Path]) -> None:
+    """A link, such as one from the output's `images` to the dataset's own, must not cost an original."""
+    existing = [path for path in changed_paths if path.exists()]
+    if not existing:
+        return
+    sources = {os.path.realpath(content.path) for content in files.values() if isinstance(content, SourceImage)}
+    for path in existing:
+        if os.path.realpath(path) in sources:
+            raise InputError(
+                f"{path} is one of the images that are being converted. Give --output a folder of its own."
+            )
 
 
 def _refuse_replacing(files: Mapping[str, Content], left_over: list[Path], folder: Path) -> None:

@@ -1,8 +1,10 @@
 """`memdet convert`. What it writes is read back by memdet, and by supervision and pycocotools."""
 
 import json
+import os
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -300,3 +302,33 @@ def test_noisy_masks_with_islands_and_single_pixels_read_back_exactly(tmp_path, 
     for [entry], pixels in zip(objects_of(tmp_path / "out")["train"], masks, strict=True):
         expected = binary_fill_holes(pixels) if format == "xanylabeling" else pixels
         assert (pixels_of(entry["segmentation"]) == expected).all()
+
+
+@pytest.mark.parametrize("format", ["yolo", "voc", "coco", "dota"])
+def test_images_with_two_suffixes_or_none_are_found_with_their_own_labels(tmp_path, format):
+    names = ["a.png", "a.png.png", "b.jpg.png", "photo", "scan.v2"]
+    for name in reversed(names):
+        write_image(tmp_path / "in/a.png", WIDTH, HEIGHT)
+        (tmp_path / "in/a.png").rename(tmp_path / "in" / name)
+    images = {name: [box(0, 1, 1, 10 + number, 10)] for number, name in enumerate(names)}
+    conversion = convert(register(tmp_path / "in", {"train": images}, ["cat"]), format, tmp_path / "out")
+
+    dataset = memdet.load_dataset(tmp_path / "out")
+    train = dataset.splits["train"]
+    right_edges = {Path(path).name: round(edge) for path, edge in zip(train.file_names, train.boxes[:, 2], strict=True)}
+    assert right_edges == {"a.png": 10, "a_png.png": 11, "b_jpg.png": 12, "photo.png": 13, "scan.v2.png": 14}
+    assert (dataset.problems, losses_of(conversion)) == ([], {"image-name": 4})
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a link needs a privilege")
+def test_an_original_photo_is_not_replaced_through_a_link_in_the_output(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 3  # upside down, so its copy is saved anew
+    write_image(tmp_path / "in/train/a.jpg", WIDTH, HEIGHT, exif=exif)
+    source = register(tmp_path / "in", {"train": {"train/a.jpg": [box(0, 4, 6, 20, 18)]}})
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/images").symlink_to(tmp_path / "in")
+    before = files_in(tmp_path / "in")
+    with pytest.raises(InputError, match="one of the images that are being converted"):
+        convert(source, "yolo", tmp_path / "out", overwrite=True)
+    assert files_in(tmp_path / "in") == before
