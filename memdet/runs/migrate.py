@@ -13,6 +13,8 @@ from typing import Any
 from memdet.data.augmentation.base import OPTIONAL_KEYS
 from memdet.data.images.reading import ImageError, read_header
 from memdet.data.options import DEFAULTS, LEGACY_WORDS, PREFIX
+from memdet.models import FAMILIES
+from memdet.models.registry import MODELS
 from memdet.runs.layout import EXAMPLE_FILE, EXAMPLE_SIDE
 
 AUGMENTATION = "dataloader.train.augmentation"
@@ -176,6 +178,19 @@ def with_later_keys(stored: dict[str, Any], now: dict[str, Any], explicit: Colle
 
 
 # Checkpoints and other files of a run.
+
+
+def name_of_model(family: str, own_class: str | None) -> str | None:
+    """Return the registered name of a run's model. `own_class` is the dotted name of its class, if that is a user's.
+
+    The run of a subclass used to store its base's name. It takes any name that the class has now, or else None.
+    """
+    if own_class is None or family not in FAMILIES:
+        return family
+    for name in list(MODELS.entries):
+        if name not in FAMILIES and MODELS.find(name).__name__ == own_class.rpartition(".")[2]:
+            return name
+    return None
 
 
 def was_given_8_bits(config: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> bool:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from memdet.errors import InputError
-from memdet.models import FAMILIES
 from memdet.models.protocol import DetectionModel
 from memdet.models.registry import MODELS
 from memdet.runs.description import DETECTRON2_FAMILY, RunDescription
+from memdet.runs.migrate import name_of_model
 
 CALL_KEY = "_target_"
 
@@ -33,19 +33,23 @@ def own_class_name(run: RunDescription) -> str | None:
 def trained_class(run: RunDescription, where: object) -> type[DetectionModel]:
     """Return the registered class that the run was trained as, or refuse the run. `where` names it in a message."""
     stored = own_class_name(run)
-    if stored and run.family in FAMILIES:
-        return _subclass_without_a_name(stored, where)
+    name = name_of_model(run.family, stored)
+    if name is None:
+        raise InputError(
+            f"{where} was trained as {stored!s:.200}, a class of your own, and a run stores no code. "
+            f"{MODELS.how_to_register('NAME')}"
+        )
 
-    cls: type[DetectionModel] | None = MODELS.find(run.family)
+    cls: type[DetectionModel] | None = MODELS.find(name)
     if cls is None:
-        name = run.family[:80]
+        name = name[:80]
         raise InputError(
             f"{where} was trained with the model '{name}', which is not one of memdet's, and a run stores no code. "
             f"{MODELS.how_to_register(name)}"
         )
     if stored and not _is_named(cls, stored):
         raise InputError(
-            f"{where} was trained as {stored}, but the class that is registered as '{run.family}' is {name_of(cls)}. "
+            f"{where} was trained as {stored}, but the class that is registered as '{name}' is {name_of(cls)}. "
             "Register the class that it was trained as."
         )
     return cls
@@ -56,18 +60,6 @@ def called_arguments(run: RunDescription) -> dict[str, Any]:
     if own_class_name(run) is None:
         return run.arguments
     return {name: value for name, value in run.setting("model").items() if name != CALL_KEY}
-
-
-def _subclass_without_a_name(stored: str, where: object) -> type[DetectionModel]:
-    """Before release 0.3.0, the run of a subclass stored its base's name. Any name that it has now will do."""
-    for name in list(MODELS.entries):
-        if name not in FAMILIES and _is_named(MODELS.find(name), stored):
-            cls: type[DetectionModel] = MODELS.find(name)
-            return cls
-    raise InputError(
-        f"{where} was trained as {stored:.200}, a class of your own, and a run stores no code. "
-        f"{MODELS.how_to_register('NAME')}"
-    )
 
 
 def _is_named(cls: type, stored: str) -> bool:

@@ -60,6 +60,8 @@ class TimmBackbone(Backbone):
             )
         self.channels = [each["num_chs"] for each in maps[-len(self.strides) :]]
         self.network.prune_intermediate_layers(self._taken, prune_norm=True, prune_head=True)
+        if hasattr(self.network, "head"):  # some releases of timm leave its norm, and a run must open under any
+            self.network.head = torch.nn.Identity()
 
     def forward(self, pixels: Tensor, execution: Execution, seeds: Sequence[int] = ()) -> list[Tensor]:
         maps = self.network.forward_intermediates(pixels, self._taken, output_fmt="NCHW", intermediates_only=True)

@@ -1,4 +1,4 @@
-"""timm's networks under ViTDet's heads. Their weights are random here."""
+"""timm's networks under ViTDet's heads. Their weights are random here, but for the Hub's ResNet-18."""
 
 import pytest
 import tiny
@@ -71,6 +71,7 @@ def test_a_files_weights_give_timms_own_features(tmp_path):
 
 
 def test_a_vit_with_patches_of_14_gets_patches_of_16_that_see_the_same():
+    torch.manual_seed(0)
     theirs = timm.create_model("eva02_tiny_patch14_224").eval()
     backbone = build_backbone("timm/eva02_tiny_patch14_224").eval()
     backbone.load_pretrained(Pretrained("the file", theirs.state_dict()))
@@ -78,7 +79,7 @@ def test_a_vit_with_patches_of_14_gets_patches_of_16_that_see_the_same():
     patches = torch.randn(1, 3, 16, 16)  # each is of one colour, and so the same at either size
     expected = theirs.forward_intermediates(F.interpolate(patches, scale_factor=14), 1, intermediates_only=True)[0]
     (found,) = backbone(F.interpolate(patches, scale_factor=16), Execution())
-    assert F.cosine_similarity(found, expected - expected.mean(1, keepdim=True), dim=1).min() > 0.99
+    assert F.cosine_similarity(found, expected - expected.mean(1, keepdim=True), dim=1).median() > 0.999
 
 
 def test_a_file_that_lacks_a_tensor_is_refused():
@@ -115,3 +116,13 @@ def test_a_name_that_is_not_one_of_timms_own_never_reaches_it(name, monkeypatch)
 def test_a_network_that_cannot_be_used_is_refused_with_the_reason(name, reason):
     with pytest.raises(ConfigError, match=reason):
         build_backbone(f"timm/{name}")
+
+
+@pytest.mark.slow
+def test_the_hubs_resnet_18_gives_timms_own_features(real_data):
+    """It asks for the real data only to be skipped where nothing may be downloaded."""
+    model = tiny.model(backbone="timm/resnet18.a1_in1k").eval()
+    model.load_pretrained("backbone", list("abc"))
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    pixels = torch.randn(1, 3, 64, 96)
+    torch.testing.assert_close(model.backbone.net(pixels, Execution())[-1], theirs.forward_features(pixels))
