@@ -6,7 +6,7 @@ graphs against a larger micro-batch.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from memdet.engine.graphs import why_no_graphs
@@ -68,10 +68,10 @@ def placements_by_speed(timer: Timer, space: SearchSpace, budget_bytes: int) -> 
         return space.placements
 
     calls = costs.worst_work(start).pass_calls
-    part_seconds: Counter[str] = Counter()
+    part_seconds: defaultdict[str, float] = defaultdict(float)
     for call, seconds in zip(calls, card_seconds_of(calls, timer.rates), strict=True):
         part_seconds[call.part] += seconds
-    pass_seconds = part_seconds.total()
+    pass_seconds = sum(part_seconds.values())
     passes = math.ceil(space.images / start.micro_batch_size)
 
     def host_for(placement: Placement) -> Host:

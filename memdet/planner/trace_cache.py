@@ -39,10 +39,11 @@ class TraceCache:
             return trace()
         name = hashlib.sha256(repr((self._fingerprint, kind.__name__, key)).encode()).hexdigest()[:32]
         path = cache_folder() / "plans" / f"{name}.json.gz"
+        adapter = _adapter(kind)  # type: ignore[arg-type]
         with suppress(OSError, EOFError, ValueError, zlib.error):
-            return _adapter(kind).validate_json(gzip.decompress(path.read_bytes()))
+            return adapter.validate_json(gzip.decompress(path.read_bytes()))
         result = trace()
-        content = gzip.compress(_adapter(kind).dump_json(result), compresslevel=3)
+        content = gzip.compress(adapter.dump_json(result), compresslevel=3)
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as temporary:
@@ -59,7 +60,7 @@ def _fingerprint(job: Job, model: nn.Module, setting: object) -> str:
     """Sum up all that a trace depends on: the code that it runs, the model, the job and the setting."""
     (worst,) = job.worst_samples(1)
     ignored_regions = getattr(worst, "ignored", None)  # which only tiles have
-    facts = [
+    facts: list[object] = [
         (torch.__version__, torchvision.__version__, setting),
         [(name, each.shape, each.dtype, each.requires_grad) for name, each in model.named_parameters()],
         (to_plain(job.config.model), to_plain(job.config.optimizer), job.settings.clip_grad_norm),

@@ -52,7 +52,8 @@ def test_every_part_of_the_doctors_examination_passes(without_values, monkeypatc
     for name in ("_steps", "_on_host"):
         monkeypatch.setattr(doctor, name, at_full_size(getattr(doctor, name)))
     assert main(["doctor", "--measure", "--output", str(tmp_path / "report.txt")]) == 0, capsys.readouterr().out
-    assert "reserved      planned" in (tmp_path / "report.txt").read_text(encoding="utf-8")
+    report = (tmp_path / "report.txt").read_text(encoding="utf-8")
+    assert "reserved      planned" in report and "time          predicted" in report
 
 
 @pytest.mark.usefixtures("needs_triton")

@@ -84,3 +84,9 @@ def test_only_values_from_the_card_make_the_host_wait():
 
     waits = [each.name for each in traced(run)[0] if each.waits]
     assert waits == ["_local_scalar_dense", "index", "download", "download", "nonzero", "upload"]
+
+
+def test_a_log_sigmoid_under_real_weights_can_be_traced_backward():
+    logits, weights = trained(50, 80, dtype=torch.float32), torch.rand(50, 80)
+    operations, _ = traced(lambda: F.logsigmoid(logits).backward(weights))
+    assert [each.name for each in operations][:2] == ["log_sigmoid_forward", "log_sigmoid_backward"]

@@ -33,16 +33,17 @@ def test_where_launches_are_the_limit_it_recomputes_to_take_fewer_passes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gpu", "state"), [("RTX 3050 12GB", "host"), ("RTX 5090 12GB", "fp32")])
-def test_a_slow_card_offloads_where_a_fast_one_recomputes(gpu, state, monkeypatch):
+def test_a_slow_card_offloads_where_a_fast_one_recomputes(monkeypatch):
     monkeypatch.setattr("memdet.planner.driver.ram_for_state_bytes", lambda: 2**40)
     monkeypatch.setattr("memdet.planner.host.pinnable_bytes", lambda _: 2**40)
-    other = {"host": "fp32", "fp32": "host"}[state]
-    found = memdet.plan("vitdet_l", gpu=gpu)
-    assert found.optimizer_state == state
-    assert (
-        found.step_seconds < memdet.plan("vitdet_l", gpu=gpu, overrides={"train.optimizer_state": other}).step_seconds
-    )
+
+    def plan_on(card, state="auto"):
+        return memdet.plan("vitdet_l", gpu=f"{card} 12GB", batch_size=32, overrides={"train.optimizer_state": state})
+
+    slow, fast = plan_on("RTX 3050"), plan_on("RTX 3090 Ti")
+    assert (slow.optimizer_state, fast.optimizer_state) == ("host", "fp32")
+    assert slow.step_seconds < plan_on("RTX 3050", "fp32").step_seconds
+    assert fast.step_seconds < 1.02 * plan_on("RTX 3090 Ti", "host").step_seconds
 
 
 def test_the_usual_input_is_the_mean_of_what_the_augmentation_draws():

@@ -36,6 +36,8 @@ HEAVY = {
     *("native_layer_norm", "native_group_norm", "native_batch_norm"),
     *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
     *("_softmax", "_softmax_backward_data"),
+    # On the CPU, its backward pass reads a buffer that CUDA's forward pass does not make.
+    *("log_sigmoid_forward", "log_sigmoid_backward"),
 }
 # A real operand steers a result only if it is not far smaller than the blank one: anchors do, a dropout mask does not.
 STEERING_RATIO = 16
