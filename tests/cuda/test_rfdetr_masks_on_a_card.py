@@ -1,5 +1,6 @@
 """What RF-DETR-Seg asks of a card. test_training.py and test_graphs.py check its results there."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -11,7 +12,7 @@ from memdet.config import load_preset
 from memdet.devices import training_target
 from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
-from memdet.execution import MemorySettings
+from memdet.execution import Execution, MemorySettings
 from memdet.inference.predictor import predict_records
 
 pytestmark = pytest.mark.cuda
@@ -40,6 +41,10 @@ def test_more_objects_add_no_launch_and_a_pass_waits_once(cuda_graphs, device, s
 
 def test_100_masks_of_a_24_megapixel_photo_take_the_cards_memory_of_a_small_one(device, tmp_path):
     model = tiny.model("seg", queries=100, max_detections=100)
+    # A random model's masks are noise all over the photo, which is slow to enlarge. This leaves a few cells of them.
+    image = torch.tensor(np.array(photo(None, 96, 96))).permute(2, 0, 1)
+    (found,) = model.eval().detect([image], Execution())
+    model.network.segmentation_bias.data -= found.masks.values.quantile(0.9995)
     detector = memdet.Detector(model, ["a", "b", "c"], device="cuda")
 
     def peaks(height, width):

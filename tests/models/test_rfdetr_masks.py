@@ -6,15 +6,17 @@ import tiny
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from pycocotools.coco import COCO
 from pycocotools.mask import decode
 from safetensors.torch import load_file
 from saved_runs import photo, saved_run
 from scipy.stats import kstest
 
 import memdet
+from memdet.cli import main
 from memdet.config.selection import Selection
 from memdet.errors import WeightsError
-from memdet.execution import DeviceProfile, Execution
+from memdet.execution import DeviceProfile, Execution, MemorySettings
 from memdet.jobs.resolve import resolve
 from memdet.memory.cards import find_card
 from memdet.models.pretrained.sources import Pretrained
@@ -22,7 +24,7 @@ from memdet.models.rfdetr.mask_loss import MaskCriterion
 from memdet.models.rfdetr.mask_targets import Points, TargetMasks
 from memdet.models.set_prediction.losses import iou_aware_losses
 from memdet.models.set_prediction.targets import Targets
-from memdet.planner.tiers import preset_costs, tune
+from memdet.planner.tiers import preset_costs
 from memdet.structures import CropMasks
 
 CLASSES = ["a", "b", "c"]
@@ -180,6 +182,20 @@ def test_a_tiled_run_scores_masks_and_finds_them_all_over_the_image(tmp_path):
     assert decode(found[0].mask).shape == (128, 400) and columns.min() < 128 and columns.max() > 272
 
 
+def test_predict_draws_the_masks_and_writes_them_as_labels(tmp_path):
+    run, image = saved_run(tmp_path / "run", "seg"), photo(tmp_path / "photos" / "a.png")
+    flags = [f"--output={tmp_path / 'drawn'}", f"--labels={tmp_path / 'labels'}", "--label-format=coco"]
+
+    assert main(["predict", str(run), str(image), "--threshold=0", "--device=cpu", *flags]) == 0
+
+    found = memdet.Detector.load(run, device="cpu")(image, threshold=0).detections
+    (labels,) = (tmp_path / "labels").rglob("*.json")
+    written = COCO(labels)
+    areas = [written.annToMask(item).sum() for item in written.dataset["annotations"] if item.get("segmentation")]
+    expected = [decode(item.mask).sum() for item in found]
+    assert len(areas) > 2 and areas == pytest.approx([area for area in expected if area], rel=0.05)
+
+
 def test_transformers_loads_an_export_and_gives_the_masks_of_predict(tmp_path):
     from transformers import AutoImageProcessor, AutoModelForInstanceSegmentation
 
@@ -204,9 +220,9 @@ def test_every_size_fits_6_gb_with_200_objects_in_an_image(size):
     card = find_card("6")
     # So many queries does such data get.
     costs = preset_costs(f"rfdetr_seg_{size}", card.target(), 200, {"model.queries": 250, "model.max_detections": 250})
-    tuned = tune(costs, card.budget_bytes)
+    exact = MemorySettings(micro_batch_size=1, recomputed=0, optimizer_state="fp32")
     assert costs.job.settings.total_batch_size == 16
-    assert tuned.optimizer_state == "fp32" and tuned.reserved_gib <= card.budget_bytes / 2**30
+    assert costs.footprint(exact).peak_reserved_bytes <= card.budget_bytes
 
 
 def write_published(folder, kind, **options):

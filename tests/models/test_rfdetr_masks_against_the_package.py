@@ -69,6 +69,14 @@ def gradients(module, losses):
 def assert_alike(ours, theirs, size, counts, monkeypatch):
     from rfdetr.models import criterion
 
+    # The package makes its anchors in fp32 whatever its weights' dtype, which alone moves a mask's logit by 1.5e-5.
+    exact_tables = ours.constants
+
+    def tables_as_the_packages(pixels):
+        tables = exact_tables(pixels)
+        return tables._replace(anchors=tables.anchors.float().double())
+
+    monkeypatch.setattr(ours, "constants", tables_as_the_packages)
     # The package's matcher has one set of points for the batch, which memdet's has too if the seeds are equal.
     samples = [replace(tiny.sample(count, *size, seed=seed), seed=7) for seed, count in enumerate(counts)]
     criteria, real_losses = [], mask_loss.MaskCriterion.losses
