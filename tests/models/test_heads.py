@@ -197,19 +197,3 @@ def test_a_model_that_gives_no_number_finds_nothing(device):
     model.proposal_generator.rpn_head.anchor_deltas.bias.data.fill_(torch.nan)
     found = model.detect([tiny.sample(0).image] * 2, Execution(DeviceProfile(device)))
     assert [tuple(own.masks.probabilities.shape) for own in found] == [(0, 28, 28)] * 2
-
-
-def test_a_card_runs_the_mask_head_on_little_more_than_the_foreground_and_learns_the_same(monkeypatch):
-    model = tiny.model(roi_samples=256, foreground_share=0.5, drop_path=0.0).double()
-    samples = [tiny.sample(3, seed=seed) for seed in range(3)]
-    rows = []
-    model.roi_heads.mask_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-
-    def loss_and_gradients():
-        loss = model.losses(samples, [3], Execution(DeviceProfile("cuda", (8, 6))))["loss_mask"]
-        return loss, torch.autograd.grad(loss, list(model.roi_heads.mask_head.parameters()))
-
-    counted = loss_and_gradients()
-    monkeypatch.setattr(mask_loss, "FEWEST_COUNTED_ROIS", 1000)
-    torch.testing.assert_close(counted, loss_and_gradients())
-    assert counted[0] > 0 and rows[0] < rows[1] / 2

@@ -18,11 +18,8 @@ from memdet.models.vitdet.roi_losses import SampledRoIs
 from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.models.vitdet.targets import Targets
 from memdet.structures import CropMasks, MaskCrop, Sample
-from memdet.units import round_up
 
 STACK_PIXELS = 2**22  # for each image, how many pixels of labelled masks are on the device at once
-FEWEST_COUNTED_ROIS = 128
-ROI_MULTIPLE = 32  # so that cuDNN and the allocator meet few shapes
 BORDER = 1  # pixels around each crop in a stack
 
 
@@ -55,27 +52,13 @@ def mask_loss(
         has_roi = np.isin(np.arange(masked.size), object_ids.cpu().numpy()).reshape(masked.shape)
         masked = masked & has_roi
     else:
-        rows = _rows_to_run(valid.flatten(), execution)
-        boxes, image_indices, object_ids, weights = (column.flatten(0, 1)[rows] for column in columns)
+        boxes, image_indices, object_ids, weights = (column.flatten(0, 1) for column in columns)
 
     gt_masks = mask_targets(targets.samples, masked, object_ids, boxes, MASK_SIDE, execution)  # (M, 28, 28)
     gt_classes = targets.classes.flatten()[object_ids]
     logits = execution.run("mask_head", head, pooler.pool(boxes, image_indices, MASK_POOL), gt_classes)
     loss = F.binary_cross_entropy_with_logits(logits, gt_masks.to(logits.dtype), reduction="none")
     return (loss.mean(dim=(1, 2)) * weights).sum()
-
-
-def _rows_to_run(valid: Tensor, execution: Execution) -> Tensor | slice:
-    """Choose the RoIs that a GPU runs the mask head on: all that are `valid`, (M,), and some padding.
-
-    Most images have far fewer foreground RoIs than they may, and the head is a tenth of ViTDet-B's step. Counting them
-    makes Python wait for the GPU, which pays only where there are many.
-    """
-    if execution.worst_case or len(valid) < FEWEST_COUNTED_ROIS:
-        return slice(None)
-    count = round_up(max(int(valid.sum()), 1), ROI_MULTIPLE)
-    valid_first = valid.to(torch.uint8).argsort(descending=True, stable=True)
-    return valid_first[:count]
 
 
 def has_mask(samples: Sequence[Sample], num_objects: int) -> NDArray[np.bool_]:
