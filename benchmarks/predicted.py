@@ -22,8 +22,6 @@ CARDS = {"vitdet_b": ("RTX 3060", "RTX 4090 12GB", "RTX 4090")}
 USUAL_CARDS = ("RTX 3060", "RTX 4090")
 PRESETS = ("vitdet_b", "vitdet_s", "rfdetr_nano", "detr_r50", "yolos_small")
 CHANGES = {
-    # Untrained weights propose nothing good. This gives the mask head about half of the RoIs that it may have.
-    "vitdet_b": ("model.jittered_rois=64",),
     # RF-DETR draws a size for each step. This is the middle one.
     "rfdetr_nano": ("dataloader.train.augmentation.size_steps=0",),
 }

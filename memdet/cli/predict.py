@@ -1,7 +1,9 @@
 """`memdet predict`"""
 
 import argparse
+import signal
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -155,6 +157,10 @@ def _write_all(
     results: Iterator["Result"], writers: list[Callable[["Result"], None]], stream: "Stream | None"
 ) -> Tally:
     tally = Tally()
+    earlier_handler = signal.getsignal(signal.SIGTERM)
+    takes_sigterm = stream is not None and threading.current_thread() is threading.main_thread()
+    if takes_sigterm:  # a service manager stops a camera in this way, and the recording must not be lost
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     if stream:
         print(f"Reading {stream.path}. Press Ctrl-C to stop.", file=sys.stderr)
     try:
@@ -171,6 +177,9 @@ def _write_all(
     except KeyboardInterrupt:
         if not (stream and tally.frames):  # for a stream, Ctrl-C is the usual end
             raise
+    finally:
+        if takes_sigterm:
+            signal.signal(signal.SIGTERM, earlier_handler)
     return tally
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -94,20 +95,20 @@ def test_a_slow_model_gets_the_newest_frame_of_a_live_stream(serve):
     assert gap(seen[-1].pixels(), photo(None, 48, 64, seed=39)) < 4
 
 
-def test_a_camera_runs_until_ctrl_c_and_keeps_its_results(run, tmp_path, monkeypatch, capsys):
-    opened = []
+def test_a_camera_runs_until_it_is_stopped_and_keeps_its_results(run, tmp_path, monkeypatch):
+    opened, printed = [], []
 
     def open_camera(number):
         opened.append(number)
         return av.open("testsrc=size=64x48:rate=30", format="lavfi")  # which never ends
 
-    def print_until_ctrl_c(result, printed=[]):  # noqa: B006
+    def print_until_stopped(result):
         printed.append(result)
         if len(printed) == 4:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGTERM)  # which acts as Ctrl-C does
 
     monkeypatch.setattr(stream, "_open_camera", open_camera)
-    monkeypatch.setattr(predict, "_print", print_until_ctrl_c)
+    monkeypatch.setattr(predict, "_print", print_until_stopped)
 
     assert main(["predict", run, "camera:1", "--output", str(tmp_path)]) == 0
 
