@@ -122,8 +122,7 @@ def _earlier_rfdetr(
     config: Mapping[str, Any], now: Callable[[str], Any], default_of: Callable[[str, str], Any]
 ) -> dict[str, Any]:
     """An RF-DETR from when its presets took 4 images a step goes on with 4."""
-    is_rfdetr = value_of(config, "model.groups") is not None
-    if not is_rfdetr or value_of(config, BATCH) != EARLIER_RFDETR_BATCH:
+    if not _is_rfdetr(config) or value_of(config, BATCH) != EARLIER_RFDETR_BATCH:
         return {}
     if now(BATCH) != default_of("rfdetr_nano", BATCH):
         return {}
@@ -144,24 +143,40 @@ def _earlier_vitdet_s(
     return kept
 
 
-def rescaled_for_batch(config: Mapping[str, Any], now: Callable[[str], Any], own_batch: Any) -> dict[str, Any]:
-    """Format 1 fitted even a config file's own rate and steps to --batch-size. Return those of a run where it did.
+def rescaled_for_batch(
+    config: Mapping[str, Any], now: Callable[[str], Any], own_batch: Any, own_steps: Any, explicit: Collection[str]
+) -> dict[str, Any]:
+    """Return the run's rate and steps, where they are what an earlier release made of this command's config.
 
-    `own_batch` is the config file's total batch.
+    It fitted both to --batch-size even if a config file had set them, and never to a batch that the file set.
+    `own_batch` and `own_steps` are the config's, before any override. `explicit` has the keys that the command sets.
     """
-    batch = now(BATCH)
-    if not isinstance(own_batch, int) or own_batch < 1 or batch == own_batch:
+    if not _began_earlier(config) or not isinstance(own_batch, int) or own_batch < 1:
         return {}
-    rescaled = {"optimizer.lr": now("optimizer.lr") * (batch / own_batch) ** 0.5}
-    if now("train.max_iter") is not None:
-        rescaled["train.max_iter"] = max(round(now("train.max_iter") * own_batch / batch), 1)
+    batch = now(BATCH)
+    own_batches = [own_batch]
+    if _is_rfdetr(config) and BATCH in explicit:  # its preset's batch has changed since
+        own_batches.append(EARLIER_RFDETR_BATCH)
 
     kept = {}
-    for key, value in rescaled.items():
-        stored = value_of(config, key)
-        if isinstance(stored, int | float) and math.isclose(stored, value):
-            kept[key] = stored
+    for batch_then in own_batches:
+        rescaled = {"optimizer.lr": now("optimizer.lr") * (batch / batch_then) ** 0.5}
+        if isinstance(own_steps, int | float) and now("train.max_iter") is not None:
+            rescaled["train.max_iter"] = max(round(own_steps * batch_then / batch), 1)
+        for key, value in rescaled.items():
+            stored = value_of(config, key)
+            if isinstance(stored, int | float) and math.isclose(stored, value):
+                kept[key] = stored
     return kept
+
+
+def _began_earlier(config: Mapping[str, Any]) -> bool:
+    """A resumed run's record gets today's format and version, but it keeps its earlier way of reading labels."""
+    return all(value_of(config, key) == value for key, value in BEFORE_ORIENTED_BOXES.items())
+
+
+def _is_rfdetr(config: Mapping[str, Any]) -> bool:
+    return value_of(config, "model.groups") is not None
 
 
 def with_later_keys(stored: dict[str, Any], now: dict[str, Any], explicit: Collection[str]) -> tuple[dict, dict]:

@@ -2,10 +2,12 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import yaml
+from omegaconf import OmegaConf
 from omegaconf.errors import ReadonlyConfigError
 from run_checks import assert_identical
 
@@ -13,10 +15,14 @@ import memdet
 from memdet.api.show_config import config_as_yaml
 from memdet.cli import main
 from memdet.config import load_preset
+from memdet.config.architecture import architecture_of
 from memdet.config.draft import Change
 from memdet.config.selection import Selection
 from memdet.jobs.resolve import resolve
+from memdet.jobs.resolve.start import starting_point
+from memdet.log import Collected, notes_to
 
+BATCH = "dataloader.train.total_batch_size"
 RELEASED = Path(__file__).parents[1] / "released"
 
 
@@ -76,3 +82,69 @@ def test_a_rate_that_format_1_fitted_to_the_batch_is_kept_with_its_config_named_
     resumed = resolve(Selection(config, data=data, batch_size=8, output=run), resume=True)
 
     assert resumed.config.optimizer.lr == expected
+
+
+def stored_run(name, folder, values):
+    """Copy a released run, and give its record these values."""
+    run = shutil.copytree(RELEASED / name, folder / "run")
+    record = OmegaConf.load(run / "config.yaml")
+    for key, value in values.items():
+        OmegaConf.update(record, key, value)
+    OmegaConf.save(record, run / "config.yaml")
+    return run
+
+
+@pytest.mark.parametrize(("batch", "stored_rate", "stored_steps"), [(4, 3e-4, 800), (16, 6e-4, 200), (1, 1.5e-4, 3200)])
+def test_an_earlier_rfdetr_keeps_the_rate_and_steps_that_were_fitted_from_a_batch_of_four(
+    batch, stored_rate, stored_steps, data, tmp_path
+):
+    stored = {BATCH: batch, "optimizer.lr": stored_rate, "train.max_iter": stored_steps}
+    run = stored_run("rfdetr", tmp_path, stored)
+    config = load_preset("rfdetr_nano")
+    config.optimizer.lr, config.train.max_iter = 3e-4, 800
+
+    resumed = resolve(Selection(config, data=data, batch_size=batch, output=run), resume=True)
+
+    assert {key: OmegaConf.select(resumed.config, key) for key in stored} == stored
+
+
+def test_an_earlier_run_keeps_its_presets_steps_beside_a_batch_that_its_file_set(data, tmp_path):
+    stored = {BATCH: 16, "optimizer.lr": 1e-4, "train.max_iter": 184_375}
+    run = stored_run("vitdet", tmp_path, stored)
+    config = load_preset("vitdet_b", "coco")
+    config.dataloader.train.total_batch_size = 16
+
+    said = Collected()
+    with notes_to(said):
+        resumed = resolve(Selection(config, data=data, output=run), resume=True)
+
+    assert {key: OmegaConf.select(resumed.config, key) for key in stored} == stored
+    assert not any("learning rate goes" in note for note in said.notes)
+    assert resolve(Selection(config, data=data)).settings.max_iter == 4 * 184_375
+
+
+def test_a_rate_that_is_halved_in_a_new_runs_file_is_not_taken_for_one_that_was_fitted(data, tmp_path):
+    of_today = {"dataloader.dataset.corners": "auto", "dataloader.dataset.dont_care": "ignore"}
+    run = stored_run("yolos", tmp_path, {BATCH: 32, "optimizer.lr": 2e-4} | of_today)
+    config = load_preset("yolos_tiny")
+    config.optimizer.lr = 1e-4
+
+    assert resolve(Selection(config, data=data, batch_size=32, output=run), resume=True).config.optimizer.lr == 1e-4
+
+
+def test_an_earlier_run_keeps_its_anchors_when_its_preset_is_named(data, tmp_path):
+    run = stored_run("vitdet", tmp_path, {"arguments.anchor_size": 12, "model.anchor_size": 12})
+    command = {"preset": "vitdet_s", "data": data, "image_size": 32}  # at which the objects are tiny
+
+    assert resolve(Selection(**command, output=run), resume=True).config.model.anchor_size == 12
+    assert resolve(Selection(**command)).config.model.anchor_size == 8
+
+
+def test_a_rank_that_lacks_the_weights_takes_the_preset_that_the_main_rank_found(tmp_path):
+    found_by_main = architecture_of(str(RELEASED / "yolos"))
+    reader = SimpleNamespace(purpose="train", comm=SimpleNamespace(on_main=lambda _: found_by_main))
+    selection = Selection(weights=tmp_path / "only on the main machine")
+
+    start = starting_point(selection, selection.changes(), False, reader)
+
+    assert start.draft.name.startswith("yolos_")

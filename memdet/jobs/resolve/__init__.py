@@ -42,8 +42,8 @@ def resolve(
     start = starting_point(selection, given, resume, reader)
     draft = start.draft
 
-    # 1. The user's flags and overrides, and the defaults that follow from them.
-    own_batch = draft.get(from_user.BATCH)
+    # 1. The user's flags and overrides.
+    own_batch, own_steps = draft.get(from_user.BATCH), draft.get("train.max_iter")
     from_user.apply_given(draft, given, is_record=start.record is not None)
     settings = draft.check()
     if not draft.is_detectron2:
@@ -51,8 +51,6 @@ def resolve(
         if purpose == "train":
             require_storable(draft.config.model)
     draft.apply(from_backbone.weights_and_statistics(draft))
-    draft.apply(from_user.thawed_blocks(draft, settings))
-    draft.apply(from_user.rate_and_length_for_batch(draft, own_batch))
 
     # 2. The run's folder, and the run in it that is resumed.
     folder = None
@@ -66,13 +64,16 @@ def resolve(
         known = None if selection.names_a_config else start.record  # which is then this very run's
         resumed = comm.on_main(lambda: from_run.run_to_resume(folder, known, draft, purpose))
 
-    # 3. The model that the starting weights are for.
+    # 3. The defaults that follow from the flags, and the model that the starting weights are for.
+    if not resumed:  # which keeps the blocks frozen that it began with
+        draft.apply(from_user.thawed_blocks(draft, settings))
+    draft.apply(from_user.rate_and_length_for_batch(draft, own_batch, announce=not resumed))
     draft.apply(comm.on_main(lambda: from_weights.changes(draft, resumed)))
     draft.apply(from_backbone.thawed_blocks(draft))
 
     # 4. What a stored run has settled: the one that is resumed, or the one whose weights are scored.
     if resumed:
-        draft.apply(from_run.to_resume(draft, resumed, own_batch))
+        draft.apply(from_run.to_resume(draft, resumed, own_batch, own_steps))
     elif purpose == "evaluate":
         draft.apply(comm.on_main(lambda: from_run.to_score(draft)))
     from_run.close_keys(draft, resumed, purpose)

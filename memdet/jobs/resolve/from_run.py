@@ -54,14 +54,14 @@ def run_to_resume(folder: Path, known: RunDescription | None, draft: Draft, purp
     return StoredRun(record, str(folder / CONFIG_FILE))
 
 
-def to_resume(draft: Draft, run: StoredRun, own_batch: Any) -> list[Change]:
-    """`own_batch` is the total batch of the preset or the config file, before any override."""
+def to_resume(draft: Draft, run: StoredRun, own_batch: Any, own_steps: Any) -> list[Change]:
+    """`own_batch` and `own_steps` are those of the preset or the config file, before any override."""
     record = run.record
     keys = _splitting(draft, record) | _earlier_ways(draft, record, is_its_own_data=True)
     if not draft.is_detectron2:
         keys |= _reading(draft, record) | _micro_batch(draft, record)
         keys |= migrate.earlier_defaults(record.config, draft.get, _preset_default)
-        keys |= migrate.rescaled_for_batch(record.config, draft.get, own_batch)
+        keys |= migrate.rescaled_for_batch(record.config, draft.get, own_batch, own_steps, draft.explicit)
     keys = _unless_given(draft, keys) | _timed_length(draft, record)
     if not draft.is_detectron2:
         keys |= _derived_before(draft, record)

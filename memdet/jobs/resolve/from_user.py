@@ -50,8 +50,11 @@ def thawed_blocks(draft: Draft, settings: Settings) -> list[Change]:
     return [Change("train.freeze_blocks", 0, reason, announce=True)]
 
 
-def rate_and_length_for_batch(draft: Draft, own_batch: Any) -> list[Change]:
-    """Fit a default learning rate and length to the total batch. `own_batch` is the config's, before any override."""
+def rate_and_length_for_batch(draft: Draft, own_batch: Any, announce: bool) -> list[Change]:
+    """Fit a default learning rate and length to the total batch. `own_batch` is the config's, before any override.
+
+    A resumed run goes on with its own rate, so for it there is nothing to `announce`.
+    """
     batch = int(draft.get(BATCH))
     rate_batch = draft.defaults.get("optimizer.lr")  # the batch that each of the two was chosen for
     length_batch = draft.defaults.get("train.max_iter")
@@ -76,6 +79,8 @@ def rate_and_length_for_batch(draft: Draft, own_batch: Any) -> list[Change]:
         changes.append(Change("optimizer.lr", rate, reason))
         effects.append(f"the learning rate goes from {usual_rate:.3g} to {rate:.3g}")
 
+    if not announce:
+        return changes
     followed = ", and ".join(effects) or "nothing else changes"
     logger.info(f"The total batch is {batch} instead of {usual_batch}: {followed}.")
     if batch < usual_batch:

@@ -19,6 +19,7 @@ from memdet.errors import ConfigError, InputError
 from memdet.jobs.resolve.reading import SOURCE, DataReader
 from memdet.jobs.resolve.recommend import FOR_A_CPU, Recommendation, card_to_train_on, recommend
 from memdet.jobs.resolve.record import require_transform, stored_config
+from memdet.models.pretrained.sources import KEYWORDS
 from memdet.models.registry import MODELS
 from memdet.runs.description import RunDescription
 from memdet.runs.folder import named_folder
@@ -114,7 +115,9 @@ def _from_record(folder: Path, given: Mapping[str, Any], reader: DataReader) -> 
 def _preset_for(given: Mapping[str, Any], recipe: str | None, reader: DataReader) -> str:
     """Pick a preset for the weights, or else for the card and the data. With no data to train on, it is the demo."""
     weights = str(given.get("train.init_checkpoint", "none"))
-    architecture = architecture_of(weights)
+    architecture = None
+    if weights not in KEYWORDS:
+        architecture = reader.comm.on_main(lambda: architecture_of(weights))  # other machines may lack the file
     if architecture and architecture.preset:
         picked = Recommendation(architecture.preset, f"it is the one that fits {weights}")
     elif SOURCE in given or reader.purpose == "plan":
