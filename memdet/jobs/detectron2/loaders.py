@@ -16,6 +16,7 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 
+from memdet.config.draft import writable_copy
 from memdet.config.lazy import arguments_of
 from memdet.data.loading.sampling import sample_seed
 from memdet.distributed.comm import Communicator
@@ -30,7 +31,8 @@ PathManager.set_logging(False)  # iopath's telemetry sends nothing, and prints a
 def build(config: DictConfig, key: str, edit: Callable[[dict[Any, Any]], object] | None = None) -> Any:
     """Make the call at `key` with detectron2's `instantiate`, after `edit` has changed a copy of its arguments."""
     try:
-        node = OmegaConf.select(config, key)
+        # detectron2 hands plain groups on as they are, and a constructor may change the one that it is given.
+        node = OmegaConf.select(writable_copy(config), key)
         if edit:
             node = dict(node)
             edit(node)

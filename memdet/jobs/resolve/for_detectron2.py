@@ -42,6 +42,11 @@ def changes(draft: Draft, data: PreparedData | None) -> list[Change]:
     if AUGMENTATIONS in draft.defaults:
         found += class_changing_flips(draft.config, data.classes)
 
+    if data.is_oriented:
+        logger.warning(
+            "The labels are oriented boxes, but a detectron2 config is trained and scored on the upright box around "
+            "each object. A ViTDet --preset learns the oriented ones."
+        )
     if (data.options.levels, data.options.bands) != ("auto", "auto"):
         logger.info(
             "Warning: the config's own mapper reads the images, so dataloader.dataset.levels and .bands are not "
