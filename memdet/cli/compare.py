@@ -11,6 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", metavar="PATH", help="also write a page with the runs' curves: an .html file, or a folder for it"
     )
     parser.add_argument("--overwrite", action="store_true", help="also replace a file that memdet did not write")
+    parser.add_argument(
+        "--register", metavar="FILE", help="taken as by the other commands, but not run: a comparison builds no model"
+    )
     parser.add_argument("--json", action="store_true", help="print only JSON: a list with an object for each run")
 
 

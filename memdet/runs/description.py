@@ -158,6 +158,9 @@ def _check_fields(path: Path, stored: dict[str, Any]) -> None:
             raise InputError(f"{path} is damaged: '{key}' is missing or is not a {kind.__name__}.")
     if not all(isinstance(name, str) for name in stored["classes"]):
         raise InputError(f"{path}: every name in 'classes' must be text. Put quotes around numbers.")
+    for key in ("trained_on", "precision"):
+        if not isinstance(stored.get(key), str | None):
+            raise InputError(f"{path} is damaged: '{key}' is not text.")
     if stored["family"] == DETECTRON2_FAMILY:
         return
 

@@ -111,3 +111,20 @@ def test_what_is_no_run_is_refused(others, message, tmp_path, monkeypatch, capsy
     monkeypatch.chdir(tmp_path)
     assert main(["compare", str(RELEASED / "detr"), *others]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_other_peoples_records_stay_text_and_no_file_is_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "a secret")
+    run = shutil.copytree(RELEASED / "detr", tmp_path / "run")
+    record = yaml.safe_load((run / "config.yaml").read_bytes())
+    marker = tmp_path / "ran"
+    record["train"] |= {"gpu": "${oc.env:PRIVATE}", "callbacks": [{"_target_": "os.mkdir", "path": str(marker)}]}
+    (run / "config.yaml").write_text(yaml.safe_dump(record), encoding="utf-8")
+    (tmp_path / "models.py").write_text(f"import os\nos.mkdir({str(marker)!r})", encoding="utf-8")
+
+    printed = compared(capsys, run, RELEASED / "detr", "--json", "--register", tmp_path / "models.py")
+
+    assert json.loads(printed.out)[0]["settings"]["train.gpu"] == "${oc.env:PRIVATE}"
+    assert not marker.exists()
+    (run / "config.yaml").write_text(yaml.safe_dump(record | {"trained_on": b"cpu"}), encoding="utf-8")
+    assert main(["compare", str(run), str(RELEASED / "detr"), "--json"]) == 2
