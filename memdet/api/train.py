@@ -182,7 +182,7 @@ def _train(selection: Selection, resume: bool, callbacks: Callbacks, comm: Commu
         logger.info("Done. The run is in %s: open %s.", folder, folder / REPORT_FILE)
         if (folder / PREDICTIONS_FOLDER).is_dir():
             logger.info("Pictures of its predictions are in %s.", folder / PREDICTIONS_FOLDER)
-        for line in next_steps(folder):
+        for line in next_steps(folder, selection.register):
             logger.info(line)
     return _result(folder, job, progress)
 

@@ -1,17 +1,23 @@
 """What a run tells its user at its end: the threshold that it has chosen, and the commands that usually follow."""
 
+import os
 from pathlib import Path
 
 from memdet.runs.stopped import quoted
 from memdet.runs.summary import Summary, read_summaries
 
 
-def next_steps(folder: Path) -> list[str]:
-    """Return the lines to print. A run without an evaluation.json, such as one of detectron2's model, has none."""
+def next_steps(folder: Path, register: str | os.PathLike[str] | None = None) -> list[str]:
+    """Return the lines to print. A run without an evaluation.json, such as one of detectron2's model, has none.
+
+    `register` is the file that the run was given with --register, which the next commands need too.
+    """
     best = read_summaries(folder).get("best")
     if best is None:
         return []
     run = quoted(folder)
+    if register is not None:
+        run = f"--register {quoted(Path(register).expanduser())} {run}"
     commands = {
         "find objects": f"memdet predict {run} YOUR_IMAGES --output found",
         "find wrong labels": f"memdet audit {run}",

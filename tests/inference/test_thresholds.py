@@ -84,3 +84,5 @@ def test_a_finished_run_names_its_threshold_and_commands_that_survive_a_space_in
     threshold, _, *commands = next_steps(run)
     assert "at least 0.1" in threshold and "precision 66.7 and recall 80.0" in threshold
     assert len(commands) == 3 and all(f"'{run}'" in line or f'"{run}"' in line for line in commands)
+    _, _, *commands = next_steps(run, register="mine.py")
+    assert len(commands) == 3 and all(" --register mine.py " in line for line in commands)
