@@ -68,6 +68,8 @@ def check_split(model: DetectionModel, samples: Sequence[Sample], target: Device
     share, parameter = _largest_difference(together.gradients, apart.gradients)
     other_losses = [name for name, loss in together.losses.items() if _differ(loss, apart.losses.get(name, 0.0))]
     if share <= GRADIENT_TOLERANCE and not other_losses:
+        if together.draws_random_numbers:  # stochastic depth, for one, often drops no block of two images
+            return Finding(True, f"{tried}, and agree. But the model draws random numbers, so others may not.")
         return Finding(False, f"{tried}, and gave the same gradient. So the micro-batch changes only the cost.")
 
     found = f"{tried}, and the gradient differs by up to {share:.1%} ({parameter})."

@@ -47,6 +47,11 @@ def test_the_check_names_the_cause_and_leaves_the_model_as_it_was(arguments, sai
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_draws_that_happen_to_change_nothing_in_the_trial_still_count():
+    finding = check_split(own_detectors.Grid(3, dropout=1e-9), SAMPLES, DeviceProfile())
+    assert finding.depends and "agree. But the model draws random numbers" in finding.note
+
+
 def test_a_subclass_of_vitdet_with_a_rightly_divided_loss_does_not_depend_on_the_split():
     torch.manual_seed(0)
     model = own_detectors.Counting(num_classes=3, image_size=96, **tiny.ARGUMENTS["small"])
