@@ -155,6 +155,10 @@ class TrainStep:
         if self.comm.world_size > 1 and self.shard.count > 1:
             for owner, owned_parameters in enumerate(self.shard.shares(parameters)):
                 self.comm.broadcast(owned_parameters, owner)
+        # Each rank's BatchNorm has seen other images. All validate with the statistics that the main rank saves.
+        statistics = self.model.running_statistics()
+        if statistics:
+            self.comm.broadcast(sorted(statistics, key=Tensor.is_floating_point))  # one message for each dtype
         if self.ema:
             self.ema.update()
         return grad_norm
