@@ -20,7 +20,7 @@ from memdet.files import put_in_place
 from memdet.inference.detector import Detector
 from memdet.inference.onnx_model import OnnxModel, require_packages
 from memdet.manifest import Manifest
-from memdet.models.exporting import Exporter, exporter_for
+from memdet.models.exporting import Exporter, exporter_for, onnx_exporter_for
 from memdet.runs.layout import EXAMPLE_FILE, FORMAT_VERSION
 
 LIBRARIES = {"transformers": to_transformers, "detectron2": to_detectron2}
@@ -58,7 +58,7 @@ def export(
     if register is not None:
         run_registration(register)
     detector = _open(run, weights)
-    exporter = _exporter_of(detector)
+    exporter = _exporter_of(detector, format)
     options = to_onnx.Options(fixed_shape, dynamic_batch, fp16, int8)
     _check_options(exporter, format, options, data)
 
@@ -102,12 +102,14 @@ def _open(run: PathOrName | Detector, weights: str | None) -> Detector:
     return run
 
 
-def _exporter_of(detector: Detector) -> Exporter:
+def _exporter_of(detector: Detector, format: str) -> Exporter:
     model = detector.model
     if isinstance(model, OnnxModel):
         raise InputError(f"{model.path} is an export already. Give the run's folder.")
     if model.device.type != "cpu":
         model = deepcopy(model).cpu()  # the caller's detector stays on its card
+    if format == "onnx":
+        return onnx_exporter_for(model)
     return exporter_for(model)
 
 

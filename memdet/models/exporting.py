@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from memdet.errors import MemdetError
 from memdet.execution import Execution
 from memdet.models.inputs import Statistics
+from memdet.models.pretrained.loading import family_class_of
 from memdet.models.protocol import DetectionModel
 from memdet.structures import BoxMasks, Instances
 
@@ -76,6 +77,17 @@ def exporter_for(model: DetectionModel) -> Exporter:
     return Exporter(model)
 
 
+def onnx_exporter_for(model: DetectionModel) -> Exporter:
+    """A family's graph repeats the family's `detect`. So a subclass that has its own gets that one traced instead."""
+    family_class = family_class_of(model)
+    if family_class is None or type(model).detect is family_class.detect:
+        return exporter_for(model)
+    has_own_exporter = exporter_for.dispatch(type(model)) is not exporter_for.dispatch(family_class)
+    if has_own_exporter:
+        return exporter_for(model)
+    return Exporter(model)
+
+
 class _Detect(nn.Module):
     """A model's `detect`, for a batch of one image, with tensors in and out."""
 
@@ -89,7 +101,8 @@ class _Detect(nn.Module):
             raise MemdetError("A traced `detect` can export only masks that span their boxes (BoxMasks).")
         masks = None if found.masks is None else found.masks.probabilities
         outputs = found.boxes, found.scores, found.classes, masks, found.corners
-        return tuple(output[None] for output in outputs if output is not None)
+        best_first = found.scores.argsort(descending=True)
+        return tuple(output[best_first][None] for output in outputs if output is not None)
 
 
 def normalised(image: Tensor, statistics: Statistics) -> Tensor:

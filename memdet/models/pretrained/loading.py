@@ -3,13 +3,16 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memdet.errors import WeightsError
+from memdet.errors import ConfigError, WeightsError
 from memdet.models.inputs import PATCH
+from memdet.models.pretrained.sources import Pretrained
 
 MOST_LISTED = 40  # tensors in a note
 
@@ -43,13 +46,40 @@ def load_exactly(
         logger.info(fresh_note(added))
 
 
+def family_class_of(model: nn.Module) -> Any:
+    """Return the class of memdet's family that the model is or derives from, or None if there is none."""
+    return next((cls for cls in type(model).__mro__ if vars(cls).get("spec_type")), None)
+
+
+def without_additions(run: Pretrained, model: nn.Module) -> Pretrained:
+    """Leave out what a subclass has added to a run's weights, as far as this model has no place for it."""
+    family_class = family_class_of(model)
+    if family_class is None:
+        return run
+    try:
+        stock = _stock_state(family_class, run.config)
+    except ConfigError:  # the run is of another family, which loading it will say
+        return run
+    known = stock.keys() | model.state_dict().keys()
+    additions = [name for name in run.tensors if name not in known]
+    if additions:
+        logger.info(unused_note(additions))
+    return replace(run, tensors={name: tensor for name, tensor in run.tensors.items() if name in known})
+
+
+def _stock_state(family_class: Any, arguments: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the names and shapes of the family's own model with these arguments. The tensors have no values."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        state: dict[str, Tensor] = family_class(**arguments).state_dict()
+    return state
+
+
 def _changed_by_subclass(model: nn.Module, tensors: dict[str, Tensor]) -> list[str]:
     """Name the tensors that the weights cannot fill because a subclass has added, reshaped or removed them."""
-    family_class = next((cls for cls in type(model).__mro__ if vars(cls).get("spec_type")), None)
+    family_class = family_class_of(model)
     if family_class is None or family_class is type(model):
         return []
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        stock = family_class(**model.spec.plain()).state_dict()  # type: ignore[operator, union-attr]
+    stock = _stock_state(family_class, model.spec.plain())  # type: ignore[operator, union-attr]
 
     def shape_in(named: dict[str, Tensor], name: str) -> torch.Size | None:
         return named[name].shape if name in named else None
