@@ -4,10 +4,12 @@ import builtins
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig
@@ -71,12 +73,41 @@ def _run(path: Path) -> dict[str, Any]:
         config_file = _config_file_for(name, level, bool(fromlist), path)
         if config_file:
             return _as_module(_run(config_file))
-        _reach_own_module(name.partition(".")[0], path)
+        package = name.partition(".")[0]
+        if package == module.__name__:  # the file means another of its own name
+            _unlist(module)
+        _reach_own_module(package, path)
         return builtins.__import__(name, globals, locals, fromlist, level)
 
-    names = {"__file__": str(path), "__name__": path.stem, "__builtins__": {**vars(builtins), "__import__": import_}}
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), names)
+    module = ModuleType(path.stem)
+    names = vars(module)
+    names.update(__file__=str(path), __builtins__={**vars(builtins), "__import__": import_})
+    with _listed_as_imported(module, path):
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), names)
     return names
+
+
+@contextmanager
+def _listed_as_imported(module: ModuleType, path: Path) -> Iterator[None]:
+    """`@dataclass` looks for its class's module in `sys.modules`. The file goes there unless it would hide another."""
+    name = module.__name__
+    is_free = name not in sys.modules
+    if is_free and name.isidentifier():
+        importable = find_spec(name)
+        is_free = importable is None or Path(importable.origin or "").resolve() == path.resolve()
+    if not is_free:
+        yield
+        return
+    sys.modules[name] = module
+    try:
+        yield
+    finally:
+        _unlist(module)
+
+
+def _unlist(module: ModuleType) -> None:
+    if sys.modules.get(module.__name__) is module:
+        del sys.modules[module.__name__]
 
 
 def _config_file_for(module: str, level: int, is_from_import: bool, importer: Path) -> Path | None:

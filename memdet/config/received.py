@@ -29,6 +29,9 @@ def require_data(values: Mapping[Any, Any], file: object, group: str, taken_by: 
     _require_plain(values, file, group)
     spec = spec_of(taken_by)
     types = annotations_of(spec or taken_by)
+    is_users_model = spec is None and hasattr(taken_by, "spec_type")
+    if is_users_model:  # it has trained whether or not its annotations are true, as in `name: str = None`
+        types = {}
     for name, value in values.items():
         follows_the_data = spec is not None and value == "auto"
         is_switch_as_number = types.get(name) is bool and type(value) is int and value in (0, 1)  # as in any config

@@ -234,6 +234,8 @@ class Predictor:
         if isinstance(found, Instances) or len(found) != len(images):
             raise InputError("The model's detect must return a list with one Instances for each image.")
         found = to_host(found)
+        if isinstance(self.model, DetectionModel) and self.model.has_outside_code:
+            _require_known_classes(found, self.model.arguments["num_classes"])
         can_retry = self._retry_in_fp32 and target.precision != "fp32"
         if not can_retry or all(instances.is_finite() for instances in found):
             return found
@@ -302,6 +304,17 @@ def _decoded(
             following = next(started, None)
         yield file, holder
         current = following or next(started, None)
+
+
+def _require_known_classes(batch: Sequence[Instances], class_count: int) -> None:
+    """A model that counts the background as a class would otherwise be scored under the wrong names."""
+    for found in batch:
+        unknown = found.classes[(found.classes < 0) | (found.classes >= class_count)]
+        if len(unknown):
+            raise InputError(
+                f"The model's detect returned the class {unknown[0]}, but the classes run from 0 to {class_count - 1}. "
+                "The background is not one of them."
+            )
 
 
 def _crop(pixels: Pixels, window: Window) -> Pixels:

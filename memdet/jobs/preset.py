@@ -33,10 +33,12 @@ from memdet.inference.predictor import ImageResult, predict_records
 from memdet.jobs.duration import format_length, window_count
 from memdet.jobs.flips import mirrors_of
 from memdet.models.inputs import PATCH
+from memdet.models.pretrained.loading import without_additions
+from memdet.models.pretrained.sources import Pretrained
 from memdet.models.protocol import DetectionModel, Trainable
 from memdet.report import Reporter
-from memdet.runs.own_class import name_of, trained_class
-from memdet.runs.weights import with_run
+from memdet.runs.own_class import name_of, own_class_name, trained_class
+from memdet.runs.weights import run_of, with_run
 from memdet.structures import CropMasks, Instances, MaskCrop, Sample
 from memdet.structures.affine import box_corners
 from memdet.units import round_up
@@ -144,10 +146,20 @@ class PresetJob(Job):
         source, frozen_blocks = self.settings.init_checkpoint, self.settings.freeze_blocks
         notes = []
         if source != "none":
-            notes += model.load_pretrained(with_run(source, type(model), fine_tuning), self.classes, fine_tuning)
+            weights = with_run(source, type(model), fine_tuning)
+            run = run_of(source)
+            if fine_tuning and run and own_class_name(run) and isinstance(weights, Pretrained):
+                weights = without_additions(weights, model)
+            notes += model.load_pretrained(weights, self.classes, fine_tuning)
         elif frozen_blocks:
             notes.append(f"Warning: {frozen_blocks} blocks are frozen at random values. Set train.freeze_blocks=0.")
 
+        tested_size = model.arguments["image_size"]
+        if model.has_outside_code and tested_size != self.settings.image_size:
+            notes.append(
+                f"Warning: {type(model).__name__} is trained at {self.settings.image_size} pixels, but predicts at "
+                f"{tested_size}. Let its constructor take image_size and pass it on, or set --image-size {tested_size}."
+            )
         notes += model.warnings_for(self.objects)
         small_objects = small_object_warning(self.data.splits["train"], partial(self._size_as_seen, model))
         if small_objects:

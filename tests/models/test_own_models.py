@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import own_detectors
 import pytest
@@ -14,9 +15,11 @@ from saved_runs import photo
 import memdet
 from memdet.cli import main
 from memdet.config import LazyCall, load_preset
+from memdet.engine.optimizer import build_optimizer
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, InputError
-from memdet.execution import Execution
+from memdet.execution import DeviceProfile, Execution
+from memdet.models.exporting import Exporter, exporter_for, onnx_exporter_for
 from memdet.models.registry import BACKBONES, MODELS
 from memdet.models.vitdet import ViTDet
 
@@ -78,6 +81,89 @@ def test_a_model_with_two_methods_plans_trains_resumes_predicts_and_exports(data
     assert "gives 16 of the source model's 16 " in memdet.export(detector, "onnx", tmp_path / "grid.onnx").notes[0]
 
 
+LOOSE = """
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import memdet, own_detectors, torch, torchvision
+
+@dataclass
+class Limits:
+    overlap: float = 0.5
+
+class Loose(own_detectors.Grid):
+    def __init__(
+        self, num_classes: int, name: str = None, sizes: tuple[int] = ((8,), (16,)), act: type = torch.nn.GELU
+    ):
+        super().__init__(num_classes)
+        self.sizes, self.act = sizes, act()
+
+    def detect(self, images, execution):
+        found = super().detect(images, execution)
+        return [each[torchvision.ops.nms(each.boxes, each.scores, Limits().overlap).flip(0)] for each in found]
+
+memdet.register_model("loose", Loose)
+"""
+
+
+def test_a_file_as_researchers_write_it_is_trained_opened_resumed_scored_and_exported(data, tmp_path, registries):
+    """It has a dataclass, untrue annotations, a class and nested tuples as defaults, and unsorted detections."""
+    file = tmp_path / "loose_model.py"
+    file.write_text(LOOSE)
+    run = train("loose", data, tmp_path / "run", {"model.sizes": [[4], [12]], "train.max_iter": 1}, register=file)
+    memdet.train(resume=True, output=run, overrides={"train.max_iter": 2})
+    detector = memdet.Detector.load(run, device="cpu")
+    assert detector.model.sizes == [[4], [12]] and isinstance(detector.model.act, torch.nn.GELU)
+
+    second = train(None, data, tmp_path / "second", {"train.max_iter": 1}, weights=run)
+    assert record(second)["model"]["sizes"] == [[4], [12]]
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    (exported,) = memdet.export(detector, "onnx", tmp_path / "loose.onnx").files
+    session = onnxruntime.InferenceSession(exported)
+    image = torch.randint(0, 256, session.get_inputs()[0].shape, dtype=torch.uint8)
+    (scores,) = session.run(["scores"], {"image": image.numpy()})
+    assert len(set(scores)) > 1 and list(scores) == sorted(scores, reverse=True)
+
+
+def test_a_users_model_takes_weights_whose_kind_no_preset_can_load(data, tmp_path):
+    source = own_detectors.Grid(3).state_dict()
+    torch.save(source, tmp_path / "model.pth")
+    (tmp_path / "config.json").write_text('{"model_type": "rt_detr"}')
+    run = train("grid", data, tmp_path / "run", {"train.max_iter": 1, "optimizer.lr": 1e-12}, weights=tmp_path)
+    torch.testing.assert_close(weights(run), source)
+
+
+def test_a_detect_that_counts_the_background_as_a_class_is_refused(data, tmp_path, registries):
+    class FromOne(own_detectors.Grid):
+        def detect(self, images, execution):
+            found = super().detect(images, execution)
+            return [replace(each, classes=torch.full_like(each.classes, 3)) for each in found]
+
+    memdet.register_model("from_one", FromOne)
+    with pytest.raises(InputError, match="the class 3, but the classes run from 0 to 2"):
+        train("from_one", data, tmp_path, {"train.max_iter": 1})
+
+
+def test_a_subclass_that_keeps_its_own_input_size_is_warned(data, tmp_path, registries):
+    class Fixed(ViTDet):
+        def __init__(self, num_classes):
+            super().__init__(num_classes=num_classes, image_size=96, masks=False, **tiny.VITDET)
+
+    memdet.register_model("fixed", Fixed)
+    assert "trained at 64 pixels, but predicts at 96" in log_of(train("fixed", data, tmp_path, {"train.max_iter": 1}))
+
+
+def test_a_subclass_with_its_own_detect_is_not_exported_as_the_familys_graph():
+    class MoreLoss(ViTDet):
+        pass
+
+    same = MoreLoss(num_classes=3, **tiny.VITDET)
+    assert type(onnx_exporter_for(same)) is type(exporter_for(same)) is not Exporter
+    assert type(onnx_exporter_for(own_detectors.Counting(num_classes=3, **tiny.VITDET))) is Exporter
+
+
 def test_a_named_submodule_is_recomputed_with_the_same_draws_and_statistics():
     def after_a_pass(recompute):
         torch.manual_seed(0)
@@ -105,6 +191,9 @@ def test_a_subclass_starts_from_a_run_and_each_command_opens_it_only_once_regist
     kept = {name: tensor for name, tensor in weights(run).items() if not name.startswith("counter.")}
     torch.testing.assert_close(kept, weights(first))
     assert len(memdet.Detector.load(run, device="cpu")(photo(), threshold=0)) == 2
+    plain_again = train("vitdet_s", data, tmp_path / "plain", still, weights=run)
+    assert "no use for 2 of the file's tensors: counter." in log_of(plain_again)
+    torch.testing.assert_close(weights(plain_again), kept)
 
     del MODELS.entries["counting"]  # as in a new process
     commands = [
@@ -254,3 +343,23 @@ def test_other_ranks_know_the_class_that_this_process_registered(data, tmp_path)
     alone = train("grid", data, tmp_path / "alone")
     shared = train("grid", data, tmp_path / "shared", num_gpus=2)
     torch.testing.assert_close(weights(shared), weights(alone), atol=1e-5, rtol=1e-4)
+
+
+class TwoRanks:
+    """A communicator whose other rank has the same gradients, and a main rank whose statistics are all 7."""
+
+    world_size = 2
+
+    def all_reduce(self, tensors):
+        pass
+
+    def broadcast(self, tensors, source=0):
+        for tensor in tensors:
+            tensor.fill_(7)
+
+
+def test_after_a_step_every_rank_has_the_main_ranks_batch_norm_statistics():
+    model = own_detectors.Grid(3, norm=True)
+    optimizer = build_optimizer(load_preset("grid").optimizer, model)
+    TrainStep.of(model, optimizer, DeviceProfile(), comm=TwoRanks()).update()
+    assert model.body[0].running_mean.eq(7).all() and not model.body[0].weight.eq(7).any()

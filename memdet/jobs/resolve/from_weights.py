@@ -49,6 +49,8 @@ def _implied_keys(draft: Draft, weights: Any, run: RunDescription | None, file: 
         architecture = None
     elif run:
         architecture = architecture_of_run(run, file)
+    elif not target_of(draft.config.model).family:  # a file's config.json says nothing of a user's arguments
+        architecture = None
     else:
         architecture = architecture_of(weights)
 
@@ -67,7 +69,7 @@ def _implied_keys(draft: Draft, weights: Any, run: RunDescription | None, file: 
 
 
 def _is_open(draft: Draft, key: str, model: Mapping[str, Any]) -> bool:
-    """Say whether nobody has set a key. Text cannot be marked as a default, so it is compared with the model's own."""
+    """Say whether nobody has set a key. What cannot be marked as a default is compared with the model's own."""
     if key in draft.defaults:
         return True
     if not key.startswith("model.") or key in draft.explicit:
@@ -75,7 +77,14 @@ def _is_open(draft: Draft, key: str, model: Mapping[str, Any]) -> bool:
     name = key.removeprefix("model.")
     if name not in model:
         return True
-    return isinstance(model[name], str | None) and model[name] == _argument_defaults(draft).get(name)
+    return not _can_be_marked(model[name]) and model[name] == to_plain(_argument_defaults(draft).get(name))
+
+
+def _can_be_marked(value: Any) -> bool:
+    """`auto` marks a number, a switch or a list of them. It cannot mark text, a map or a list of lists."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(item, int | float) for item in value)
+    return isinstance(value, int | float)
 
 
 def _keys_for(architecture: Architecture, draft: Draft, model: Mapping[str, Any]) -> dict[str, Any]:
