@@ -104,7 +104,8 @@ def _length_and_time(plan: "Plan") -> list[str]:
 
     step = plan.step_time
     if step is None:
-        sentences.append("Time is not predicted for a CPU. The run measures it, and `train --hours` goes by that.")
+        subject = "a CPU" if plan.device == "cpu" else "this model"
+        sentences.append(f"Time is not predicted for {subject}. The run measures it, and `train --hours` goes by that.")
         return sentences
     sentences.append(
         f"On the {step.card} a step takes about {format_duration(step.seconds)} "

@@ -63,18 +63,29 @@ def make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int =
 
 
 def _make_plan(job: Job, target: DeviceProfile, budget: Budget, world_size: int, recovers: bool) -> Plan:
+    """Memory matters more than time, so a step that cannot be timed still gets settings that fit."""
     costs = Costs(job, target, world_size)
-    space = SearchSpace.of(job, costs.model, world_size, ram_for_state_bytes())
-    timer = None
-    if budget.card and target.device == "cuda":
+    if budget.card is None or target.device != "cuda":
+        return _plan_by(costs, None, budget, recovers)
+    try:
         timer = Timer(costs, budget.card, are_checked=recovers and budget.card.is_installed)
+        return _plan_by(costs, timer, budget, recovers)
+    except Exception as error:  # if the fault is not the timer's, it comes again below
+        note = f"The time of {job.name} cannot be predicted ({error!r}), so the plan goes by memory alone."
+    fresh_costs = Costs(job, target, world_size)  # the failure may have left a traced step half done
+    plan = _plan_by(fresh_costs, None, budget, recovers)
+    return replace(plan, notes=[note, *plan.notes])
+
+
+def _plan_by(costs: Costs, timer: Timer | None, budget: Budget, recovers: bool) -> Plan:
+    space = SearchSpace.of(costs.job, costs.model, costs.world_size, ram_for_state_bytes())
     plan = fastest_plan(costs, space, budget, timer)
     if not plan.fits and recovers:
         plan = _plan_for_recovery(costs, space, budget, timer)
     elif not plan.fits:
         plan = replace(plan, options=options(costs, space, budget))
     planned = costs, replace(plan.memory, cuda_graphs=False)
-    return replace(plan, notes=enlargement_notes(job, costs.model, planned))
+    return replace(plan, notes=enlargement_notes(costs.job, costs.model, planned))
 
 
 def _plan_for_recovery(costs: Costs, space: SearchSpace, budget: Budget, timer: Timer | None) -> Plan:

@@ -44,7 +44,8 @@ def choose_fastest(costs: Costs, space: SearchSpace, budget_bytes: int, timer: T
         reason = _why_no_graphs(costs, space.leanest) or "no memory is left over for them"
         return Choice(space.leanest, costs.job.settings.ema_device == "cuda", reason)
     if timer is None:
-        return Choice(memory, _has_room_for_average(costs, memory, budget_bytes), "they need a card")
+        reason = _why_no_graphs(costs, memory) or "the step's time, by which they are chosen, cannot be predicted"
+        return Choice(memory, _has_room_for_average(costs, memory, budget_bytes), reason)
 
     choice = _with_extras(timer, space, memory, budget_bytes)
     while _is_idle_at_times(timer, choice):

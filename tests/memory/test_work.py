@@ -90,3 +90,9 @@ def test_a_log_sigmoid_under_real_weights_can_be_traced_backward():
     logits, weights = trained(50, 80, dtype=torch.float32), torch.rand(50, 80)
     operations, _ = traced(lambda: F.logsigmoid(logits).backward(weights))
     assert [each.name for each in operations][:2] == ["log_sigmoid_forward", "log_sigmoid_backward"]
+
+
+def test_a_list_operator_may_start_with_a_number():
+    exponents = [blank((8,), torch.float32) for _ in range(50)]
+    (operation,), _ = traced(lambda: torch._foreach_pow(0.9, exponents))
+    assert (operation.launches, operation.listed_tensors) == (2, 50)

@@ -118,3 +118,13 @@ def test_a_full_disk_stops_the_run_and_scarce_ram_warns(tmp_path, monkeypatch, n
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(DoesNotFitError, match=r"train\.output_dir"):
         fit(tmp_path)
+
+
+@pytest.mark.parametrize("failing", ["__init__", "step"])
+def test_a_step_that_cannot_be_timed_keeps_its_memory_plan(failing, tmp_path, monkeypatch):
+    selection = tiny.selection("yolos", None, tmp_path, {"train.cuda_graphs": False}, gpu=12, batch_size=2)
+    timed = memdet.plan(**selection)
+    monkeypatch.setattr(driver.Timer, failing, lambda *_, **__: [][0])
+    untimed = memdet.plan(**selection)
+    assert (untimed.memory, untimed.peak_reserved_bytes) == (timed.memory, timed.peak_reserved_bytes)
+    assert untimed.step_seconds is None and "cannot be predicted (IndexError" in " ".join(untimed.notes)

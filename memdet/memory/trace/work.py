@@ -56,7 +56,8 @@ def describe(call: OperatorCall) -> Operation | None:
         return None
     try:
         return _describe_by_rule(call)
-    except (IndexError, ValueError):  # an overload, or another library's namesake, with other arguments than the rule's
+    except (AttributeError, IndexError, TypeError, ValueError):
+        # An overload, or another library's namesake, has other arguments than the rule expects.
         return _pointwise(call)
 
 
@@ -115,8 +116,8 @@ def _runs_across(operand: Tensor, output: Tensor) -> bool:
 
 
 def _over_lists(call: OperatorCall) -> Operation:
-    count = len(call.args[0])
-    launches = ceil(count / TENSORS_PER_LAUNCH)
+    lists = [argument for argument in call.args if isinstance(argument, list | tuple)]  # a number may come first
+    launches = ceil(len(lists[0]) / TENSORS_PER_LAUNCH)
     return Operation(call.name, "pointwise", call.moved_bytes, launches=launches, listed_tensors=len(call.inputs))
 
 
