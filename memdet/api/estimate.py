@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from memdet.engine.offload import HostAdamW
@@ -75,7 +76,7 @@ def estimate_memory(
         gradients: `held` through the forward pass, as under accumulation, or `freed` after each step by `zero_grad()`.
         evaluation: runs between steps, without gradients, on a copy of the model that is on the CPU.
     """
-    _check_arguments(precision, gradients)
+    _check_arguments(model, precision, gradients, system)
     _check_trainable(model)
     check_torch()
     from memdet.memory.estimate import Training
@@ -121,7 +122,7 @@ def estimate_time(
         cuda_graphs: whether forward and backward are replayed as CUDA graphs, which saves their launches.
         loader_seconds: how long the data loader takes for a batch, while the card works on the one before.
     """
-    _check_arguments(precision, gradients)
+    _check_arguments(model, precision, gradients, system)
     if training:
         _check_trainable(model)
     if gpu == "cpu":
@@ -147,10 +148,16 @@ def estimate_time(
         pass_calls = [replace(call, is_static=True) for call in pass_calls]
     stretches = [Stretch(pass_calls, uses_graphs=cuda_graphs), Stretch(update_calls)]
     assumptions = ["The batch is on the card already, and the model runs without torch.compile."]
+    if precision == "fp32" and card.capability >= (8, 0):
+        assumptions.append("Convolutions use TF32 and matrix products do not, as is PyTorch's default.")
     return estimate(stretches, rates_of_card(card), loader_seconds, assumptions)
 
 
-def _check_arguments(precision: str, gradients: str) -> None:
+def _check_arguments(model: nn.Module, precision: str, gradients: str, system: str) -> None:
+    if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ConfigError("The model has lazy layers, whose sizes are not known yet. Call it once on a batch first.")
+    if system not in get_args(System):
+        raise ConfigError(f"system is '{system}', but must be linux or windows.")
     if precision not in DTYPES:
         raise ConfigError(f"precision is '{precision}', but must be one of {', '.join(DTYPES)}.")
     if gradients not in ("held", "freed"):

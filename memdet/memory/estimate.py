@@ -21,6 +21,13 @@ CPU = torch.device("cpu")
 HostTensors = Callable[[Optimizer], list[Tensor]]  # gives those of an optimizer's tensors that stay in RAM
 
 
+@contextmanager
+def _with_gradients() -> Iterator[None]:
+    """A training step has gradients, even if it is asked about from within `no_grad` or `inference_mode`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
 @dataclass(frozen=True)
 class _TracedStep:
     """A copy of the model after its first traced step."""
@@ -49,6 +56,7 @@ class Training:
     evaluation: Callable[[Any], object] | None = None
     checkpointing: bool = False  # switches on that of a transformers model
 
+    @_with_gradients()
     def trace(self, host_tensors: HostTensors = lambda _: []) -> Footprint:
         """Return the memory that the loop needs."""
         traced = self._first_step(host_tensors)
@@ -58,6 +66,7 @@ class Training:
             self.evaluation(traced.model.eval())
         return replay(self.target, traced.setup, traced.step, evaluation)
 
+    @_with_gradients()
     def step_calls(self, host_tensors: HostTensors = lambda _: []) -> tuple[list[Call], list[Call]]:
         """Return the calls of a forward and backward pass, and those of the optimizer's update."""
         traced = self._first_step(host_tensors)

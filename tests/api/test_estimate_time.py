@@ -70,6 +70,20 @@ def test_attention_modules_are_traced_through_in_evaluation():
     assert found.seconds > 2 * 64 * 512 * 12 * 1024**2 / 182e12
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_training_step_is_the_same_whatever_the_callers_gradient_mode(mode):
+    model, batch = mlp(64), rows(8, 64)
+    expected = WIDE(model, batch), memdet.estimate_memory(model, batch, gpu=12)
+    with mode():
+        assert (WIDE(model, batch), memdet.estimate_memory(model, batch, gpu=12)) == expected
+        assert not torch.is_grad_enabled()
+
+
+def test_lazy_layers_are_refused_with_the_remedy():
+    with pytest.raises(ConfigError, match="Call it once"):
+        WIDE(nn.LazyLinear(8), rows(1, 8))
+
+
 def test_a_bare_size_names_its_card():
     found = memdet.estimate_time(mlp(8), rows(1, 8), gpu=12)
     assert found.card == "RTX 3060" and "12 GB card is taken to be as fast as the RTX 3060" in found.assumptions[0]
@@ -81,6 +95,7 @@ def test_a_bare_size_names_its_card():
         ({"gpu": "cpu"}, "only for NVIDIA cards"),
         ({"gpu": "T4", "precision": "bf16"}, "Use fp16"),
         ({"precision": "int8"}, "must be one of"),
+        ({"system": "Windows"}, "must be linux or windows"),
         ({"loader_seconds": -1}, "0 or more"),
         ({"cuda_graphs": True, "loss": lambda output: output[output > 0].sum()}, "reads values"),
     ],
