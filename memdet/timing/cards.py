@@ -5,6 +5,7 @@ The rates of arithmetic follow from them and from what one multiprocessor does i
 whitepapers: for an RTX 4090 they come to its published 82.6 TFLOPS in fp32, and 165.2 on its tensor cores.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -28,7 +29,8 @@ class Chip(NamedTuple):
     sustained_share: float = 1.0  # of that rate, where it is known to be out of reach
 
 
-NO_TENSOR_CORES = 256
+NO_TENSOR_CORES = 256  # the `half_flops_per_cycle` of such a card
+FIRST_WITH_TENSOR_CORES = (7, 0)
 # The T4 holds about 24 of its 65 TFLOPS under its 70 W cap (forums.developer.nvidia.com/t/264462). The other shares
 # are assumed: the L4 has a like cap, and tensor cores at the full rate are harder to feed than a GeForce's.
 CHIPS: dict[str, Chip] = {
@@ -185,12 +187,16 @@ def rates_of_installed(name: str, total_bytes: int, capability: tuple[int, int],
     """Return the rates of a card in this machine, or those of the nearest one if the catalog lacks it."""
     known, _ = known_name(name)
     if known:
-        return rates_of(f"{known} {round(total_bytes / GIB)} GB")
+        return rates_of(f"{known} {math.ceil(total_bytes / GIB)} GB")  # a card shows less than its nominal size
+
+    candidates = list(KNOWN_CARDS)
+    if capability < FIRST_WITH_TENSOR_CORES:
+        candidates = [each for each in candidates if CHIPS[each].half_flops_per_cycle == NO_TENSOR_CORES]
 
     def distance(candidate: str) -> tuple[float, int]:
         _, (major, minor) = KNOWN_CARDS[candidate]
         generations_apart = abs(major - capability[0] + (minor - capability[1]) / 10)
         return generations_apart, abs(CHIPS[candidate].processors - processors)
 
-    nearest = min(KNOWN_CARDS, key=distance)
+    nearest = min(candidates, key=distance)
     return Rates(nearest, KNOWN_CARDS[nearest][1], CHIPS[nearest], stands_for=name)

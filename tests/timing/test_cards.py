@@ -45,8 +45,13 @@ def test_a_size_stands_for_a_common_card_and_a_sized_name_for_its_own_chip(gpu, 
 
 def test_an_installed_card_is_known_by_the_drivers_name_or_else_taken_for_the_nearest():
     assert rates_of_installed("NVIDIA GeForce RTX 3060", 7900 * MIB, (8, 6), 28).name == "RTX 3060 8 GB"
+    assert rates_of_installed("NVIDIA A100-SXM4-80GB", 81050 * MIB, (8, 0), 108).name == "A100 80 GB"
     unknown = rates_of_installed("NVIDIA RTX A5000", 24000 * MIB, (8, 6), 64)
     assert (unknown.name, unknown.stands_for) == ("RTX 3080", "NVIDIA RTX A5000")
+
+
+def test_a_card_from_before_tensor_cores_is_not_taken_for_one_that_has_them():
+    assert rates_of_installed("NVIDIA GeForce GTX 1080 Ti", 11170 * MIB, (6, 1), 28).name == "GTX 1660 Ti"
 
 
 def test_an_unknown_name_is_refused():
