@@ -1,12 +1,15 @@
 """--hours, and what `plan` and `train` say of a run's length and time."""
 
 import json
+import signal
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 import yaml
-from run_checks import assert_identical, killed_at
+from run_checks import assert_identical, before_call, float64, killed_at, weights
 
 import memdet
 from memdet.api import length
@@ -72,6 +75,23 @@ def test_hours_fix_the_steps_once_and_the_run_is_that_of_so_many_steps(data, clo
     clock.step_seconds = 60
     memdet.train(resume=True, output=tmp_path / "timed", hours=12 / 60)
     assert stored_steps(tmp_path / "timed") == 5
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_steps_of_the_slower_and_resume_with_them(data, clock, tmp_path):
+    """Only rank 0, which is this process, is on the slow clock."""
+    timed = selection(data, tmp_path / "timed", hours=11 / 60, num_gpus=2)
+    counted = selection(data, tmp_path / "counted")
+    counted["overrides"]["train.max_iter"] = 4
+    interrupt = partial(signal.raise_signal, signal.SIGTERM)
+    with float64():
+        with pytest.raises(SystemExit), before_call(TrainStep, "update", 6 + 2, interrupt):
+            memdet.train(**timed)
+        clock.step_seconds = 1
+        memdet.train(**timed, resume=True)
+        memdet.train(**counted)
+    assert stored_steps(tmp_path / "timed") == 4
+    torch.testing.assert_close(weights(tmp_path / "timed"), weights(tmp_path / "counted"), rtol=1e-7, atol=1e-9)
 
 
 @pytest.mark.parametrize(

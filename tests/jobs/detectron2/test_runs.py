@@ -254,3 +254,10 @@ def test_a_configs_adamw_takes_the_same_steps_with_its_state_and_gradients_on_th
     exact, moved = (torch.load(tmp_path / name / "model_final.pth")["model"] for name in ("fp32", "host"))
     assert "host optimizer state and gradients" in (tmp_path / "host" / "log.txt").read_text(encoding="utf-8")
     torch.testing.assert_close(moved, exact, rtol=1e-5, atol=1e-6)
+
+
+def test_hours_replace_a_configs_own_length_and_resuming_keeps_the_steps(scenes, tmp_path):
+    train(tmp_path, data=scenes, hours=1e-9)
+    train(tmp_path, data=scenes, hours=1e-9, resume=True)
+    assert [line["iteration"] for line in steps_of(tmp_path)] == [0]
+    assert (tmp_path / "log.txt").read_text(encoding="utf-8").count("Timing a few steps") == 1
