@@ -66,10 +66,7 @@ def test_the_manuals_commands_run_at_small_size(workplace):
     for page in ["README.md", *(f"docs/{name}.md" for name in names.split())]:
         assert commands(page), page
         for words in commands(page):
-            if words[0] == "doctor":
-                assert main(words) in (0, 1)  # 1 without a usable card
-            else:
-                assert main(words) == 0, words
+            assert main(words) == 0, words
     assert {"detector.onnx", "demo.onnx", "demo_d2", "found"} <= {path.name for path in workplace.iterdir()}
 
     exec(blocks("docs/predict.md", ("python",))[0], {})
@@ -135,11 +132,36 @@ def test_every_public_name_is_in_the_reference():
     assert set(memdet.__all__) - set(documented) == set()
 
 
+def documented_keys():
+    """The full keys that have a row in the reference. A row's section or its table's heading gives their beginning."""
+    dataset_keys = (
+        (ROOT / "docs/datasets.md").read_text(encoding="utf-8").partition("\n## Keys")[2].partition("\n## ")[0]
+    )
+    reference = (ROOT / "docs/configs.md").read_text(encoding="utf-8") + "\n## `dataloader.dataset`" + dataset_keys
+    keys, prefix = set(), ""
+    for line in reference.splitlines():
+        if line.startswith("## "):
+            section = re.fullmatch(r"## `([\w.]+)`", line)
+            prefix = f"{section[1]}." if section else ""
+        elif heading := re.match(r"\| Under `([\w.]+)`", line):
+            prefix = f"{heading[1]}."
+        elif line.startswith("| `--"):  # a flag, and the key that it sets
+            keys.update(re.findall(r"`(\w+\.[\w.]+)`", line))
+        elif line.startswith("|"):
+            keys.update(prefix + name for name in re.findall(r"`([\w.]+)`", line.split("|")[1]))
+    return keys
+
+
 @pytest.mark.parametrize("preset", {family: name for name, family in PRESETS.items()}.values())
 def test_every_key_is_in_the_reference(preset):
-    def leaves(node):
-        return [leaf for key, value in node.items() for leaf in (leaves(value) if isinstance(value, dict) else [key])]
+    def keys_of(node, prefix=""):
+        for name, value in node.items():
+            if isinstance(value, dict):
+                yield from keys_of(value, f"{prefix}{name}.")
+            elif name != "_target_":
+                yield prefix + name
 
-    reference = "".join((ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("configs", "datasets"))
-    documented = set(re.findall(r"(\w+)`", reference))
-    assert set(leaves(to_plain(load_preset(preset)))) - documented <= {"_target_", "base_lr"}
+    # These only repeat another key, for the function that needs its value.
+    copies = {"model.image_size", "dataloader.train.augmentation.image_size", "optimizer.params.base_lr"}
+    copies |= {"lr_multiplier.max_iter"}
+    assert set(keys_of(to_plain(load_preset(preset)))) - documented_keys() - copies == set()

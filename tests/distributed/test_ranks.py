@@ -183,7 +183,7 @@ def test_one_gpu_makes_no_process_group(selection, tmp_path, monkeypatch):
     [
         (["--num-gpus", "0"], "at least 1"),
         (["--num-machines", "2"], "--dist-url tcp://"),
-        (["--machine-rank", "1"], "counts from 0"),
+        (["--machine-rank", "1"], "must lie from 0 to 0"),
         (["--num-gpus", "2", "--dist-url", "127.0.0.1"], "takes auto"),
     ],
 )
