@@ -108,7 +108,7 @@ def test_a_run_with_its_average_on_the_host_resumes_to_the_same_average(selectio
     with killed_at(step_module, "set_lr", 3):
         memdet.train(**keywords)
     resumed, whole = memdet.train(**keywords, resume=True), trained("yolos", averaged | {"train.ema.device": "cuda"})
-    assert "after step 2" in log_of(resumed) and "kept on the host" in log_of(resumed)
+    assert "after step 2" in log_of(resumed) and "kept in RAM" in log_of(resumed)
     # A real card sums in no fixed order, so there the two are only close.
     assert distance(resumed, whole) < 0.01 * distance(trained("yolos", ONE_STEP), whole)
 

@@ -86,7 +86,7 @@ def test_the_plan_counts_the_average_and_leaves_it_on_the_host_when_it_does_not_
     assert not memdet.plan(**averaged(size_bytes - 1, **forced)).fits
 
     memdet.train(**averaged(size_bytes - 1))
-    assert "kept on the host" in capsys.readouterr().out
+    assert "kept in RAM" in capsys.readouterr().out
     assert json.loads((tmp_path / "plan.json").read_bytes())["breakdown"] == tight.breakdown
 
 
