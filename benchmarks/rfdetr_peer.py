@@ -28,7 +28,6 @@ from memdet.jobs.resolve import resolve
 from memdet.memory.cards import find_card
 from memdet.models.inputs import normalised_batch, upload
 from memdet.models.protocol import Trainable
-from memdet.models.rfdetr.mask_targets import crops_of
 from memdet.models.set_prediction.targets import Targets
 from memdet.planner.costs import Costs
 from memdet.planner.tiers import tune
@@ -108,7 +107,7 @@ class PackageJob(PresetJob):
 def _bitmaps(sample: Sample) -> Tensor:
     """Return the masks as the package's loader does, (N, H, W) bool."""
     bitmaps = np.zeros((len(sample.instances), *sample.size), np.bool_)
-    for bitmap, crop in zip(bitmaps, crops_of(sample), strict=True):
+    for bitmap, crop in zip(bitmaps, sample.instances.mask_crops, strict=True):
         if crop is not None:
             left, top, right, bottom = crop.box
             bitmap[top:bottom, left:right] = crop.pixels

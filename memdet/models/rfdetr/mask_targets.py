@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from memdet.models.inputs import padded, upload, upload_as
-from memdet.structures import CropMasks, MaskCrop, Sample
+from memdet.structures import Sample
 
 # These are the rfdetr package's, which follows PointRend (Kirillov et al. 2020).
 CELLS_PER_POINT = 16  # a map has so many cells for each point that is read
@@ -37,7 +37,7 @@ class TargetMasks:
         windows = []
         for sample in samples:
             own_windows = np.zeros((len(sample.instances), 5), np.int64)
-            for index, crop in enumerate(crops_of(sample)):
+            for index, crop in enumerate(sample.instances.mask_crops):
                 if crop is None:
                     continue
                 height, width = crop.pixels.shape
@@ -60,14 +60,6 @@ class TargetMasks:
         is_inside = ((position >= 0) & (position < extent)).all(dim=-1)
         index = start[..., 0] + position[..., 1] * extent[..., 0] + position[..., 0]
         return self.pixels[index * is_inside].to(points.dtype)
-
-
-def crops_of(sample: Sample) -> Sequence[MaskCrop | None]:
-    """Return the mask of each of the sample's objects, or nothing if it has boxes alone."""
-    masks = sample.instances.masks
-    if isinstance(masks, CropMasks):
-        return masks
-    return ()
 
 
 def has_mask(windows: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ from memdet.models.rfdetr.backbone import project, windowed_tokens
 from memdet.models.rfdetr.grid import Grid, GridTables, grid_tables
 from memdet.models.rfdetr.mask_head import MaskFactors, chosen_masks, mask_factors
 from memdet.models.rfdetr.mask_loss import MaskCriterion
-from memdet.models.rfdetr.mask_targets import crops_of
 from memdet.models.rfdetr.network import HUB_NAMES, build_network
 from memdet.models.rfdetr.proposals import apply_deltas, best_patches, propose
 from memdet.models.rfdetr.spec import RfDetrSpec
@@ -83,7 +82,7 @@ class RfDetr(SetDetector):
         num_boxes = num_masks = 0
         for sample in samples:
             num_boxes += len(sample.instances)
-            num_masks += sum(crop is not None for crop in crops_of(sample))
+            num_masks += sum(crop is not None for crop in sample.instances.mask_crops)
         return [num_boxes, num_masks]
 
     def losses(

@@ -17,7 +17,7 @@ from memdet.models.vitdet.pooler import Pooler, drops_padding
 from memdet.models.vitdet.roi_losses import SampledRoIs
 from memdet.models.vitdet.spec import ViTDetSpec
 from memdet.models.vitdet.targets import Targets
-from memdet.structures import CropMasks, MaskCrop, Sample
+from memdet.structures import MaskCrop, Sample
 
 STACK_PIXELS = 2**22  # for each image, how many pixels of labelled masks are on the device at once
 BORDER = 1  # pixels around each crop in a stack
@@ -65,7 +65,7 @@ def has_mask(samples: Sequence[Sample], num_objects: int) -> NDArray[np.bool_]:
     """Return which objects have a mask, (B, N), where N is `num_objects`."""
     table = np.zeros((len(samples), num_objects), bool)
     for row, sample in zip(table, samples, strict=True):
-        crops = _crops(sample)
+        crops = sample.instances.mask_crops
         row[: len(crops)] = [crop is not None for crop in crops]
     return table
 
@@ -86,7 +86,7 @@ def mask_targets(
     """
     masks = []
     for image, index in np.argwhere(needed).tolist():
-        crop = _crops(samples[image])[index]
+        crop = samples[image].instances.mask_crops[index]
         if crop is not None:
             masks.append(_LabelledMask(image * needed.shape[1] + index, crop, *samples[image].size))
 
@@ -107,11 +107,6 @@ def mask_targets(
         if execution.worst_case:  # if any stack is full, the first is, so the others cannot need more memory
             break
     return coverage[:, 0] >= 0.5
-
-
-def _crops(sample: Sample) -> Sequence[MaskCrop | None]:
-    masks = sample.instances.masks
-    return masks if isinstance(masks, CropMasks) else ()
 
 
 def _stacks(masks: list[_LabelledMask], max_pixels: int) -> Iterator[list[_LabelledMask]]:
