@@ -8,8 +8,10 @@ from typing import Any
 from memdet.api.trained import open_detector, watching
 from memdet.config.selection import PathOrName
 from memdet.errors import DataError, InputError
+from memdet.evaluation.analysis import sweep_thresholds
 from memdet.evaluation.evaluate import OnImage, Predicted, coco_ids, predict_labelled, score_predicted
 from memdet.evaluation.labelled import Labelled, choose_images
+from memdet.evaluation.scoring import truth_for
 from memdet.inference.detector import Detector
 from memdet.inference.opening import Overrides
 from memdet.inference.outputs import OutputFolder
@@ -87,8 +89,8 @@ def evaluate(
         validation = predicted
         if data or val_data or labelled.split != "val":
             validation = _predict_validation(detector, data, dataset_keys, batch_size)
-        sweep = score_predicted(detector, validation).sweep
-        thresholds = Thresholds(goal.choose(sweep)["threshold"])
+        sweep = sweep_thresholds(map(truth_for, validation.labelled, validation.predictions), validation.predictions)
+        thresholds = Thresholds(goal.choose(sweep.table())["threshold"])
     summary = score_predicted(detector, predicted, thresholds)
     scores = _scores_of(summary, detector.classes, thresholds, skipped)
 
@@ -137,7 +139,7 @@ def _predict_validation(
             advice = "A recall or a precision is reached on validation images. Give some with --val-data."
             raise InputError(f"{error}\n{advice}") from error
     with watching("choosing the threshold", len(labelled), skipped=[]) as on_image:
-        return predict_labelled(detector, labelled, batch_size, on_image)
+        return predict_labelled(detector, labelled, batch_size, on_image, masks=False)
 
 
 def _scores_of(summary: Summary, classes: Sequence[str], thresholds: Thresholds, skipped: list[str]) -> Scores:

@@ -150,9 +150,8 @@ def sweep_thresholds(truths: Iterable[Instances], predictions: Sequence[Instance
     object_count = 0
     for truth, prediction in zip(truths, predictions, strict=True):
         matches = _match(truth, prediction).same_class
-        passes = prediction.scores[:, None] >= THRESHOLDS  # (detections, thresholds)
-        right += passes[matches >= 0].sum(axis=0)
-        kept += passes[matches != IN_CROWD].sum(axis=0)
+        right += _count_reaching(prediction.scores[matches >= 0])
+        kept += _count_reaching(prediction.scores[matches != IN_CROWD])
         object_count += int((~truth.crowd).sum())
     return Sweep(
         precision=np.divide(right, kept, out=np.full_like(right, np.nan), where=kept > 0),
@@ -179,6 +178,11 @@ def find_mistakes(truth: Instances, prediction: Instances) -> Mistakes:
     confusion.update((NOTHING, predicted) for predicted in prediction.classes[is_false & ~is_confused].tolist())
     confusion.update(zip(truth.classes[missed].tolist(), taken_for[missed].tolist(), strict=True))
     return Mistakes(missed, is_false, taken_for, is_confused, confusion)
+
+
+def _count_reaching(scores: NDArray[np.floating]) -> NDArray[np.int64]:
+    """Return how many of the scores reach each of THRESHOLDS."""
+    return len(scores) - np.searchsorted(np.sort(scores), THRESHOLDS)
 
 
 def _match(truth: Instances, prediction: Instances) -> Matches:

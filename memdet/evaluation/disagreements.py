@@ -108,8 +108,7 @@ def find_disagreements(
 
 def _pair(truth: Instances, found: Instances, is_relevant: NDArray[np.bool_]) -> _Pairs:
     """Find which of the relevant detections lie near which labels."""
-    found_shapes = _shapes(found)
-    pairs = overlaps(found_shapes, _shapes(truth))
+    pairs = overlaps(_shapes(found), _shapes(truth))
     is_crowd = truth.crowd[pairs.columns]
     is_same_class = found.classes[pairs.rows] == truth.classes[pairs.columns]
     is_near = (pairs.iou >= NEAR_IOU) & ~is_crowd & is_relevant[pairs.rows]
@@ -130,14 +129,13 @@ def _pair(truth: Instances, found: Instances, is_relevant: NDArray[np.bool_]) ->
     is_nested = is_same_class & (np.maximum(pairs.share_of_row, pairs.share_of_column) >= NESTED_SHARE)
     is_unlabelled = is_relevant.copy()
     is_unlabelled[pairs.rows[is_its_object | is_in_crowd | is_nested]] = False
-    unlabelled = np.flatnonzero(is_unlabelled)
     return _Pairs(
         detections=pairs.rows[is_near],
         labels=pairs.columns[is_near],
         iou=pairs.iou[is_near],
         is_same_class=is_same_class[is_near],
         is_closest=is_closest[is_near],
-        unlabelled=unlabelled[_is_first_of_its_object(found_shapes[unlabelled])],
+        unlabelled=np.flatnonzero(is_unlabelled),
     )
 
 
@@ -147,11 +145,20 @@ def _shapes(objects: Instances) -> NDArray[np.object_]:
     return polygons_of(box_corners(objects.boxes))
 
 
-def _is_first_of_its_object(shapes: NDArray[np.object_]) -> NDArray[np.bool_]:
-    """A model may detect one object several times, under several classes. Only the best detection counts."""
-    pairs = overlaps(shapes, shapes)
-    is_repeat = (pairs.columns < pairs.rows) & (pairs.iou >= NEAR_IOU)
-    return ~np.isin(np.arange(len(shapes)), pairs.rows[is_repeat])
+def _missing_objects(found: Instances, unlabelled: Indices, confidence: Floats) -> Indices:
+    """Return the confident ones of the `unlabelled` detections, and only the best for each object.
+
+    A model may detect one object several times, under several classes. The faint detections, which are most, are not
+    compared with each other.
+    """
+    confident = unlabelled[confidence[unlabelled] >= LEAST_MISSING_STRENGTH]
+    if not len(confident):
+        return confident
+    rivals = unlabelled[unlabelled < confident[-1]]
+    pairs = overlaps(_shapes(found[confident]), _shapes(found[rivals]))
+    detections = confident[pairs.rows]
+    is_repeat = (rivals[pairs.columns] < detections) & (pairs.iou >= NEAR_IOU)
+    return np.setdiff1d(confident, detections[is_repeat])
 
 
 def _usual_values(
@@ -199,10 +206,9 @@ def _in_image(image: int, truth: Instances, found: Instances, pairs: _Pairs, usu
         detection_class = NONE if detection == NONE else int(found.classes[detection])
         yield Disagreement(kind, image, label, detection, int(truth.classes[label]), detection_class, strength)
 
-    for detection in pairs.unlabelled.tolist():
+    for detection in _missing_objects(found, pairs.unlabelled, confidence).tolist():
         strength = float(confidence[detection])
-        if strength >= LEAST_MISSING_STRENGTH:
-            yield Disagreement(MISSING, image, NONE, detection, NONE, int(found.classes[detection]), strength)
+        yield Disagreement(MISSING, image, NONE, detection, NONE, int(found.classes[detection]), strength)
 
 
 def _label_evidence(truth: Instances, pairs: _Pairs, confidence: Floats, usual: _Usual) -> dict[str, _Evidence]:

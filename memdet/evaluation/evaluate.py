@@ -31,12 +31,18 @@ class Predicted:
 
 
 def predict_labelled(
-    detector: Detector, labelled: Labelled, batch_size: int | None = None, on_image: OnImage | None = None
+    detector: Detector,
+    labelled: Labelled,
+    batch_size: int | None = None,
+    on_image: OnImage | None = None,
+    *,
+    masks: bool = True,
 ) -> Predicted:
-    """Predict a split's images, and leave out those that cannot be read."""
+    """Predict a split's images, and leave out those that cannot be read. Without `masks`, only boxes are kept."""
     predictions = {}
     with explaining_memory():
-        for index, result in enumerate(detector.predictor.run(record_sources(labelled.records), batch_size)):
+        results = detector.predictor.run(record_sources(labelled.records), batch_size, masks=masks)
+        for index, result in enumerate(results):
             if result.prediction is not None and result.error is None:
                 predictions[index] = result.prediction
             detector.warn_if_huge(result)

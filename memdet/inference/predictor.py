@@ -95,9 +95,12 @@ class Predictor:
         return min(max(BATCH_PIXELS // (height * width), SMALLEST_GPU_BATCH), LARGEST_GPU_BATCH)
 
     def run(
-        self, sources: Iterable[Source], batch_size: int | None = None, threshold: float = 0.0
+        self, sources: Iterable[Source], batch_size: int | None = None, threshold: float = 0.0, *, masks: bool = True
     ) -> Iterator[ImageResult]:
-        """Yield a result for each image. With a batch of 1, an image is taken only when its result is asked for."""
+        """Yield a result for each image. With a batch of 1, an image is taken only when its result is asked for.
+
+        Without `masks`, the model's masks are dropped before they are pasted, which saves time and memory.
+        """
         if batch_size is None:
             batch_size = self.default_batch_size
         if not isinstance(batch_size, int) or batch_size < 1:
@@ -107,14 +110,20 @@ class Predictor:
         try:
             if self.tiling:
                 for file, holder in _decoded(iter(sources), pool, ahead=batch_size > 1):
-                    yield self._through_tiles(file, holder.pop(), self.tiling, pool, threshold)
+                    yield self._through_tiles(file, holder.pop(), self.tiling, pool, threshold, masks)
             else:
-                yield from self._in_batches(iter(sources), pool, partial(_finish, threshold=threshold))
+                yield from self._in_batches(iter(sources), pool, partial(_finish, threshold=threshold), masks)
         finally:
             pool.shutdown(cancel_futures=True)
 
     def _through_tiles(
-        self, file: str | None, pixels: Pixels | DataError, tiling: Tiling, pool: ThreadPoolExecutor, threshold: float
+        self,
+        file: str | None,
+        pixels: Pixels | DataError,
+        tiling: Tiling,
+        pool: ThreadPoolExecutor,
+        threshold: float,
+        masks: bool,
     ) -> ImageResult:
         """Predict on each window of one image, and merge what they find."""
         if isinstance(pixels, DataError):
@@ -129,7 +138,7 @@ class Predictor:
 
         # A source that has a name may be read ahead, which is safe here, as the pixels are ours.
         sources = ((file or "an image", partial(_crop, pixels, place.window)) for place in places)
-        detected = self._in_batches(sources, pool, lambda tile, found: (tile.input_size, found))
+        detected = self._in_batches(sources, pool, lambda tile, found: (tile.input_size, found), masks)
         tiles = []
         error = None
         for place, (input_size, found) in zip(places, detected, strict=True):
@@ -138,7 +147,11 @@ class Predictor:
         return ImageResult(file, size, merge(tiles, size, threshold), error)
 
     def _in_batches(
-        self, sources: Iterator[Source], pool: ThreadPoolExecutor, finish: Callable[[_Loaded, Instances], Any]
+        self,
+        sources: Iterator[Source],
+        pool: ThreadPoolExecutor,
+        finish: Callable[[_Loaded, Instances], Any],
+        masks: bool,
     ) -> Iterator[Any]:
         """Yield what `finish` makes of each image and its detections, or the result of one that cannot be read."""
         for window in self._windows(sources, self._batch_size, pool):
@@ -147,6 +160,8 @@ class Predictor:
             for group in self._by_batch_key(readable):
                 detected = self._detect_all([readable[index] for index in group])
                 for index, found in zip(group, detected, strict=True):
+                    if not masks:
+                        found = replace(found, masks=None)
                     finishing[index] = pool.submit(finish, readable[index], found)
             for index, image in enumerate(window):
                 yield finishing[index].result() if index in finishing else image

@@ -23,7 +23,14 @@ from memdet.runs.summary import ON_TRAINING_IMAGES
 from memdet.units import GIB, format_size
 
 SLOW_DATA_SHARE = 0.15  # above this share of a step, more workers are worth suggesting
-AP_CURVES = {"obb/AP": "oriented AP", "obb/AP50": "oriented AP50", "bbox/AP": "box AP", "bbox/AP50": "box AP50", "segm/AP": "mask AP", "segm/AP50": "mask AP50"}
+AP_CURVES = {
+    "obb/AP": "oriented AP",
+    "obb/AP50": "oriented AP50",
+    "bbox/AP": "box AP",
+    "bbox/AP50": "box AP50",
+    "segm/AP": "mask AP",
+    "segm/AP50": "mask AP50",
+}
 MEMORY_KINDS = (  # label, its name in metrics.json, its name in plan.json
     ("allocated", "peak_memory_bytes", "peak_allocated_bytes"),
     ("reserved", "peak_reserved_bytes", "peak_reserved_bytes"),

@@ -71,9 +71,8 @@ def densest(records: Records) -> tuple[int, str]:
 
 
 def _count(records: Records, classes: list[str]) -> dict[str, Any]:
-    per_class = np.bincount(
-        records.class_ids[~records.ignored], minlength=len(classes)
-    ).tolist()  # DontCare has no class
+    class_ids = records.class_ids[~records.ignored]  # a region such as DontCare has only borrowed its class
+    per_class = np.bincount(class_ids, minlength=len(classes)).tolist()
     return {
         "images": len(records),
         "objects": len(records.class_ids),
