@@ -56,8 +56,6 @@ def audit(
     )
     parts = all_images(detector, data, **dataset_keys)
     source = parts[0].source
-    if not any(part.has_objects for part in parts):
-        raise DataError(f"{source} has no label of the model's classes to audit. `memdet predict --labels` makes some.")
     folder = None
     if output:
         folder = AuditFolder(Path(output).expanduser(), overwrite)
@@ -68,7 +66,7 @@ def audit(
     predicted = []
     with watching("predicting", image_count, skipped) as on_image:
         for part in parts:
-            predicted.append(predict_labelled(detector, part, batch_size, on_image))
+            predicted.append(predict_labelled(detector, part, batch_size, on_image, masks=False))
     predicted = [each for each in predicted if each.predictions]
     if not predicted:
         raise DataError(f"None of the images of {source} could be predicted.")

@@ -88,7 +88,7 @@ def choose_images(
     on_training_images = split in opened.learned_splits
 
     if opened.survey is None:
-        if split == "val" and detector.fingerprint not in (None, fingerprint(records)):
+        if split == "val" and _has_other_validation_images(detector, opened):
             notes.append(
                 "The validation images have changed since training, so the scores will differ from the logged."
             )
@@ -109,18 +109,25 @@ def choose_images(
 
 
 def all_images(detector: Detector, data: Sources | None = None, **changes: Any) -> list[Labelled]:
-    """Return every split of the run's own data, or of `data`.
+    """Return every labelled split of the run's own data, or of `data`.
 
     A split of which the run has learned only some images comes in two parts: those images, and the others.
     """
     opened = _open(detector, data, changes, narrow=lambda dataset: dataset)
-    class_ids = _shared_classes(detector, opened, opened.notes)
+    notes = list(opened.notes)
+    if _has_other_validation_images(detector, opened):
+        notes.append("The validation images have changed since training, so the model may have learned some of them.")
+    class_ids = _shared_classes(detector, opened, notes)
     training_images = _training_images(detector) if opened.survey else None
     is_checked = opened.survey is None or training_images is not None
     parts = []
     for split, records in opened.splits.items():
         if split != "train" and records is opened.splits.get("train"):
             continue  # the run validated on its training images
+        if not len(records.boxes):
+            # Each of its objects would count as a missing label, and make the real gaps elsewhere seem too common.
+            logger.warning("The %s split has no labels, so it is left out (%d images).", split, len(records))
+            continue
         if opened.survey is None:
             is_learned = np.full(len(records), split in opened.learned_splits)
         else:
@@ -129,7 +136,17 @@ def all_images(detector: Detector, data: Sources | None = None, **changes: Any) 
             chosen = records.select(np.flatnonzero(is_learned == learned))
             if chosen:
                 parts.append(Labelled(opened.source, split, chosen, class_ids, learned, is_checked))
+    if not any(part.has_objects for part in parts):
+        raise DataError(
+            f"{opened.source} has no label of the model's classes to audit. `memdet predict --labels` makes some."
+        )
     return parts
+
+
+def _has_other_validation_images(detector: Detector, data: _Data) -> bool:
+    """Whether the run's own data no longer has the validation images that it had in training."""
+    is_the_runs_own = data.survey is None
+    return is_the_runs_own and detector.fingerprint not in (None, fingerprint(data.splits["val"]))
 
 
 def _shared_classes(detector: Detector, data: _Data, notes: Sequence[str]) -> dict[int, int]:

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from memdet.data.images.reading import open_record_image
+from memdet.data.problems import in_archives
 from memdet.data.progress import tracked
 from memdet.errors import DataError, InputError, MemdetError
 from memdet.evaluation.audit import KINDS, Finding, SplitTrust
@@ -79,7 +80,8 @@ class AuditFolder:
             writer = csv.writer(file)
             writer.writerow(header)
             for rank, finding in enumerate(findings, start=1):
-                texts = [FORMULA.sub(r"\1'", text or "") for text in (finding.file, finding.label, finding.suggested)]
+                names = (in_archives(finding.file), finding.label, finding.suggested)
+                texts = [FORMULA.sub(r"\1'", name or "") for name in names]
                 shape = _shape_cells(finding.box, finding.corners, len(shape_columns))
                 suggested_shape = _shape_cells(finding.suggested_box, finding.suggested_corners, len(shape_columns))
                 writer.writerow([rank, finding.score, finding.kind, finding.split, *texts, *shape, *suggested_shape])
@@ -128,7 +130,7 @@ def _cards(record: Record, findings: Sequence[Finding]) -> list[dict[str, Any]]:
         neighbours = [annotations[index] for index in np.flatnonzero(is_near)[:MOST_NEIGHBOURS]]
         x0, y0, x1, y1 = window.tolist()
         card = {
-            "file": finding.file,
+            "file": in_archives(finding.file),
             "address": Path(finding.file).absolute().as_uri(),
             "split": finding.split,
             "kind": finding.kind,

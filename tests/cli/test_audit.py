@@ -11,6 +11,7 @@ from saved_runs import saved_run
 
 import memdet
 from memdet.cli import main
+from memdet.inference import prediction
 from memdet.inference.predictor import Predictor
 from memdet.structures import Instances
 
@@ -36,8 +37,8 @@ def perfect_model(trained, monkeypatch):
             truths[Path(record["file_name"]).read_bytes()] = found
     predict = Predictor.run
 
-    def run(self, sources, *options):
-        for result in predict(self, sources, *options):
+    def run(self, sources, *options, **keywords):
+        for result in predict(self, sources, *options, **keywords):
             yield result if result.error else replace(result, prediction=truths[Path(result.file).read_bytes()])
 
     monkeypatch.setattr(Predictor, "run", run)
@@ -109,6 +110,41 @@ def test_other_data_is_divided_into_what_the_run_has_learned_and_the_rest(traine
     assert {(Path(each.file).name, each.kind) for each in result} == {("seen.jpg", "missing")}
     assert result.page is None
     assert [each.learned for each in memdet.audit(saved_run(tmp_path / "foreign"), other).splits] == [None]
+
+
+def test_a_split_without_labels_is_left_out_and_lowers_no_score(trained, flawed, perfect_model, caplog):
+    data, _ = flawed
+    without = memdet.audit(trained / "run", data)
+    shutil.copytree(data / "val", data / "test")
+    labels = json.loads((data / "test" / LABELS).read_bytes())
+    (data / "test" / LABELS).write_text(json.dumps(labels | {"annotations": []}), encoding="utf-8")
+
+    assert memdet.audit(trained / "run", data) == without
+    assert "The test split has no labels" in caplog.text
+
+
+def test_a_changed_validation_split_is_not_called_unseen_without_a_warning(trained, perfect_model, caplog):
+    detector = memdet.Detector.load(trained / "run")
+    detector.fingerprint = "of other images"
+    memdet.audit(detector)
+    assert "may have learned some of them" in caplog.text
+
+
+def test_the_table_names_the_users_zip_and_not_its_copy_in_the_cache(trained, flawed, perfect_model, tmp_path):
+    archive = shutil.make_archive(str(tmp_path / "export"), "zip", flawed[0])
+    table = memdet.audit(trained / "run", archive, output=tmp_path / "out").table
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        assert [row["file"].startswith(archive) for row in csv.DictReader(file)] == [True] * 4
+
+
+def test_no_mask_is_pasted_or_kept(trained, tmp_path, monkeypatch):
+    run = saved_run(tmp_path / "run", masks=True, score_threshold=0.0)
+    pasted = []
+    monkeypatch.setattr(prediction, "paste_mask", lambda *arguments: pasted.append(arguments))
+    memdet.audit(run, trained / "data" / "val")
+    assert not pasted
+    memdet.Detector.load(run).predict(trained / "data" / "val" / "0001.jpg", threshold=0)
+    assert pasted
 
 
 def test_a_real_model_in_tiles_is_audited_into_the_runs_folder_past_a_bad_image(trained, tmp_path, capsys):
