@@ -11,8 +11,9 @@ import copy
 import json
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,16 @@ from memdet.evaluation.scoring import ground_truth
 from memdet.structures import Instances
 
 Record = dict[str, Any]
-Ranking = Callable[[list[Record], list[Instances], int], np.ndarray]  # gives each image a score; the higher, the worse
 
 KINDS = tuple(KIND_TITLES)
 PLANTED_SHARE = 0.1  # of each split's images. Each gets one mistake, and the kinds take turns.
 LOOSE_IOU = (0.35, 0.6)  # of a loose box with the right one
 MOST_SPURIOUS_IOU = 0.15  # of a label on nothing with any true label
 ATTEMPTS = 1000
+# The settings that cleanlab is tried with. Its defaults are 0.5, 0.95 and equal weights.
+CLEANLAB_LOW_THRESHOLDS = (0.3, 0.5, 0.7)
+CLEANLAB_HIGH_THRESHOLDS = (0.3, 0.5, 0.7, 0.8, 0.95)
+CLEANLAB_WEIGHTS = ((1, 1, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0))  # of overlooked, badly located and swapped boxes
 
 
 def iou(box: list[float], others: list[list[float]]) -> np.ndarray:
@@ -153,6 +157,11 @@ def memdet_ranking(records: list[Record], predictions: list[Instances], class_co
 def cleanlab_ranking(records: list[Record], predictions: list[Instances], class_count: int) -> np.ndarray:
     from cleanlab.object_detection.rank import get_label_quality_scores
 
+    return 1 - get_label_quality_scores(*cleanlab_inputs(records, predictions, class_count), verbose=False)
+
+
+def cleanlab_inputs(records: list[Record], predictions: list[Instances], class_count: int) -> tuple[list, list]:
+    """Return the labels, and for each image a table of detections for each class."""
     labels = []
     for truth in map(ground_truth, records):
         labels.append({"bboxes": truth.boxes.astype(np.float32), "labels": truth.classes})
@@ -163,27 +172,41 @@ def cleanlab_ranking(records: list[Record], predictions: list[Instances], class_
         for class_id in range(class_count):
             tables[class_id] = rows[found.classes == class_id]
         by_class.append(tables)
-    return 1 - get_label_quality_scores(labels, by_class, verbose=False)
+    return labels, by_class
 
 
-def rescaled_cleanlab_ranking(records: list[Record], predictions: list[Instances], class_count: int) -> np.ndarray:
-    """cleanlab trusts only scores of over 0.95, which a short run never gives. Here each class's usual score is 1."""
+def rescaled(records: list[Record], predictions: list[Instances], class_count: int) -> list[Instances]:
+    """Raise each class's usual score to 1, much as memdet's ranking does."""
     label_counts = Counter(each["category_id"] for record in records for each in record["annotations"])
     everything = Instances.cat(predictions)
     usual_scores = np.ones(class_count)
     for class_id, count in label_counts.items():
         usual_scores[class_id] = np.median(np.sort(everything.scores[everything.classes == class_id])[-count:])
-    rescaled = [
-        replace(found, scores=np.minimum(found.scores / usual_scores[found.classes], 1)) for found in predictions
-    ]
-    return cleanlab_ranking(records, rescaled, class_count)
+    return [replace(found, scores=np.minimum(found.scores / usual_scores[found.classes], 1)) for found in predictions]
 
 
-RANKINGS: dict[str, Ranking] = {
-    "memdet": memdet_ranking,
-    "cleanlab": cleanlab_ranking,
-    "cleanlab, scores rescaled": rescaled_cleanlab_ranking,
-}
+def cleanlab_variants(records: list[Record], predictions: list[Instances], class_count: int) -> Iterator[np.ndarray]:
+    """Yield cleanlab's rankings under many settings. By default it trusts only scores that a short run never gives."""
+    from cleanlab.object_detection import rank
+
+    for detections in (predictions, rescaled(records, predictions, class_count)):
+        confident = [found.above(min(CLEANLAB_LOW_THRESHOLDS)) for found in detections]  # no setting uses the others
+        labels, by_class = cleanlab_inputs(records, confident, class_count)
+        overlaps = rank._get_valid_inputs_for_compute_scores(rank.ALPHA, labels, by_class)  # slow, so made only once
+
+        def log_quality(compute: Callable[..., Any], overlaps: Any = overlaps, **threshold: float) -> np.ndarray:
+            return np.log(
+                rank.TINY_VALUE + rank.pool_box_scores_per_image(compute(auxiliary_inputs=overlaps, **threshold))
+            )
+
+        badly_located = []
+        for low in CLEANLAB_LOW_THRESHOLDS:
+            badly_located.append(log_quality(rank.compute_badloc_box_scores, low_probability_threshold=low))
+        for high in CLEANLAB_HIGH_THRESHOLDS:
+            overlooked = log_quality(rank.compute_overlooked_box_scores, high_probability_threshold=high)
+            swapped = log_quality(rank.compute_swap_box_scores, high_probability_threshold=high)
+            for located, weights in product(badly_located, CLEANLAB_WEIGHTS):
+                yield -np.average([overlooked, located, swapped], axis=0, weights=weights)  # as cleanlab joins them
 
 
 def compare(
@@ -199,8 +222,20 @@ def compare(
     is_planted = kinds != ""
     parts = {"all": np.ones(len(names), bool), "trained on": split_names == "train", "unseen": split_names != "train"}
 
-    for title, ranking in RANKINGS.items():
-        order = np.argsort(-ranking(records, predictions, class_count), kind="stable")
+    def worst_first(scores: np.ndarray) -> np.ndarray:
+        return np.argsort(-scores, kind="stable")
+
+    def hits(order: np.ndarray) -> int:
+        return int(is_planted[order[: is_planted.sum()]].sum())
+
+    # The best variant is chosen with the answers at hand, which is in cleanlab's favour.
+    variants = [worst_first(scores) for scores in cleanlab_variants(records, predictions, class_count)]
+    orders = {
+        "memdet": worst_first(memdet_ranking(records, predictions, class_count)),
+        "cleanlab": worst_first(cleanlab_ranking(records, predictions, class_count)),
+        f"cleanlab, the best of {len(variants)} settings": max(variants, key=hits),
+    }
+    for title, order in orders.items():
         figures = []
         for part, is_in_part in parts.items():
             count = is_planted[is_in_part].sum()
