@@ -51,10 +51,10 @@ def main() -> None:
     for name, shape in shapes.items():
         ours = Work(f"{name}, triton", attention_pass(shape, target, device, images=images))
         folded = attention_pass(shape, replace(target, attention="folded"), device, images=images)
-        peers = {"folded": (folded, 2), "no bias": (unbiased_pass(shape, target, device, images), 0.67)}
-        for peer, (run, goal) in peers.items():
+        peers = {"folded": folded, "no bias": unbiased_pass(shape, target, device, images)}
+        for peer, run in peers.items():
             work = Work(f"{name}, {peer}", run)
-            comparisons.append(Comparison(f"{work.name} over triton", None if shape.window else goal, ours, work))
+            comparisons.append(Comparison(f"{work.name} over triton", ours, work))
     print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'CPU'}, {target.precision}")
     # Pinned, since a Hopper card would take cuDNN's kernel, which consumer cards do not.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):

@@ -69,11 +69,12 @@ def quantise(path: Path, data: Int8Data) -> list[str]:
         quantised = _detector_of(int8_path)
 
     with stage(f"Scoring fp32 and int8 on {len(scoring)} {scoring.split} images"):
-        scores = [_scores(detector, scoring) for detector in (original, quantised)]
+        fp32_scores = _scores(original, scoring)
+        int8_scores = _scores(quantised, scoring)
         seconds = _median_seconds([_session_of(original), _session_of(quantised)], feeds[:TIMED_FEEDS])
 
     unit = "a tile" if original.predictor.tiling else "an image"
-    notes = _describe_scores(*scores, images=f"{len(scoring)} {scoring.split} images")
+    notes = _describe_scores(fp32_scores, int8_scores, images=f"{len(scoring)} {scoring.split} images")
     notes.append(
         f"On this CPU, {unit} takes {1000 * seconds[0]:.0f} ms in fp32 and {1000 * seconds[1]:.0f} ms in int8, "
         f"which is {seconds[0] / seconds[1]:.1f} times the speed."

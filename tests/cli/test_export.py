@@ -2,6 +2,7 @@ import pytest
 from saved_runs import saved_run
 
 from memdet.cli import main
+from memdet.manifest import MANIFEST_FILE
 
 
 @pytest.mark.windows
@@ -21,7 +22,7 @@ def test_export_writes_its_files_and_says_what_it_checked(tmp_path, capsys, kind
 
     assert main(["export", str(run), "--format", format, "--output", str(output)]) == 0
 
-    assert sorted(path.name for path in output.iterdir()) == files
+    assert sorted(path.name for path in output.iterdir()) == [MANIFEST_FILE, *files]
     assert verdict in capsys.readouterr().out
 
 
