@@ -19,6 +19,7 @@ CARDS = {size: Card(f"{size} GB", size * GIB) for size in TIERS_GB}
 HEADER = "# Written by tools/tune_presets.py. Predicted for bf16, 80 classes and 100 objects in an image.\n"
 HEADER += "# `timing` is in milliseconds on an RTX 3060, as memdet/timing/scaling.py explains.\n"
 ROOT = Path(__file__).resolve().parents[1]
+README_TIERS_GB = (6, 12, 24)
 IN_README = ("vitdet_b", "vitdet_l", "cascade_vitdet_h", "rfdetr_small", "yolos_base")
 
 
@@ -61,11 +62,15 @@ def write_tables() -> None:
     readme_rows = []
     for name in tiers[0].presets:
         row = [tier.presets[name] for tier in tiers]
+        by_size = dict(zip(TIERS_GB, row, strict=True))
         manual_rows.append([f"`{name}`", *(f"{tuned.reserved_gib:.1f} GiB, {in_words(tuned)}" for tuned in row)])
         if name in IN_README:
-            readme_rows.append([f"`{name}`", str(PUBLISHED_AP[name]), *map(in_words, row)])
+            readme_rows.append(
+                [f"`{name}`", str(PUBLISHED_AP[name]), *(in_words(by_size[size]) for size in README_TIERS_GB)]
+            )
     replace_table(ROOT / "docs" / "models.md", ["Preset", *sizes], manual_rows)
-    replace_table(ROOT / "README.md", ["Preset", "Published COCO AP", *sizes], readme_rows)
+    readme_sizes = [f"{size} GB" for size in README_TIERS_GB]
+    replace_table(ROOT / "README.md", ["Preset", "Published COCO AP", *readme_sizes], readme_rows)
 
 
 def replace_table(page: Path, heading: list[str], rows: list[list[str]]) -> None:
