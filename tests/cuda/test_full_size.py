@@ -1,5 +1,7 @@
 """The presets as users run them. At full size, a simulated card has no values."""
 
+import re
+
 import pytest
 import simulated_card
 import torch
@@ -65,7 +67,7 @@ def test_vitdet_b_12gb_trains_on_bottles_through_tritons_kernel(real_data, simul
     if not simulated:  # on which the folded form might be the faster
         keys.append("train.attention=triton")
     printed = run_on_card(*command, *keys, simulator_flags=["--dry"])
-    assert "attention      triton" in printed
+    assert re.search(r"attention +triton", printed)
     assert "1024 pixels" in printed
     assert "The Triton kernel failed" not in printed and "Memory ran out" not in printed
     assert (tmp_path / "run" / "model_final.safetensors").is_file()
@@ -88,7 +90,7 @@ def test_a_small_vitdet_b_12gb_gets_the_same_gradient_on_bottles_from_tritons_ke
         run = memdet.train(
             "vitdet_b_12gb", data=real_data / "bottles", weights="none", batch_size=2, overrides=overrides
         )
-        assert f"attention      {form}" in log_of(run)
+        assert re.search(f"attention +{form}", log_of(run))
         assert "The Triton kernel failed" not in log_of(run)
         (steps[form],) = steps_of(run)
         if simulated and form == "triton":

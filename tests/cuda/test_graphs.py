@@ -1,6 +1,7 @@
 """CUDA graphs give what the plain step gives, or they are given up."""
 
 import gc
+import re
 
 import pytest
 import tiny
@@ -217,4 +218,4 @@ def test_a_run_takes_graphs_by_default_within_its_plan_and_learns_the_same(tmp_p
         assert bool(replays) == (wanted == "auto")
     assert losses["auto"] == pytest.approx(losses[False], rel=1e-2)
     log = (run.folder / "log.txt").read_text(encoding="utf-8")
-    assert "CUDA graphs    on" in log and "graphs are off" not in log
+    assert re.search(r"CUDA graphs +on", log) and "graphs are off" not in log

@@ -158,8 +158,8 @@ def test_what_transformers_cannot_run_is_not_exported_for_it(tmp_path, kind, cha
 
 
 def test_an_export_that_fails_its_check_leaves_the_earlier_one(tmp_path, monkeypatch):
-    detector, first = exported(tmp_path, "yolos", "transformers", "hub")
-    before = {path: path.read_bytes() for path in first.files}
+    detector, _ = exported(tmp_path, "yolos", "transformers", "hub")
+    before = {path: path.read_bytes() for path in (tmp_path / "hub").iterdir()}
     write_config = SetExporter.write_library_config
 
     def with_a_wrong_mean(exporter, folder, classes):
