@@ -52,7 +52,7 @@ def test_a_run_that_really_runs_out_of_memory_recovers_with_the_same_gradient(ki
     overrides |= {"train.checkpointing": "none", "train.optimizer_state": "fp32", "train.cuda_graphs": False}
     if kind == "yolos":
         overrides |= {"train.image_size": 768, "model.width": 128}
-    job = PresetJob(resolve(Selection(**selection(kind, None, overrides, batch_size=4))), objects=10)
+    job = PresetJob(resolve(Selection(**selection(kind, "measured", overrides, batch_size=4))), objects=10)
     target = training_target(device, enabled=False)
     with without_values():
         one, four = (measure(job, target, MemorySettings(size), 1024 * GIB, device) for size in (1, 4))
