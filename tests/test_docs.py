@@ -74,6 +74,28 @@ def test_the_manuals_commands_run_at_small_size(workplace):
 
 
 @pytest.mark.slow
+def test_the_tutorial_goes_from_labels_to_an_export(workplace, capsys):
+    shutil.copytree(workplace / "path/to/dataset", workplace / "BCCD_Dataset/BCCD")
+    for run in ("first", "second"):  # another page uses these names too
+        shutil.rmtree(workplace / "output" / run, ignore_errors=True)
+    for words in commands("docs/tutorial.md"):
+        assert main(words) == 0, words
+
+    printed = "".join(capsys.readouterr())
+    shown = "".join(blocks("docs/tutorial.md", ("text",)))
+    for line in (
+        "Samples with their labels drawn: samples.jpg",
+        "Done. The run is in output/first",
+        "Validation scores of the best weights",
+        "The results are in found.",
+        "Checking the file against the model...",
+        "Wrote cells.onnx",
+    ):
+        assert line in shown and line in printed.replace("\\", "/")
+    shutil.rmtree(workplace / "output/second")
+
+
+@pytest.mark.slow
 def test_the_loop_from_pre_labels_to_a_second_run_runs(workplace):
     if not (workplace / "output/vitdet_b").exists():
         assert main(["train", "--preset", "vitdet_b", "--data", "path/to/dataset"]) == 0
