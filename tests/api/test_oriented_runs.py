@@ -55,6 +55,13 @@ def test_the_labels_decide_unless_the_user_does(preset, turned, polygons):
     assert is_oriented(preset, turned, "model.oriented=False") is is_oriented(preset, polygons) is False
 
 
+def test_an_oriented_run_has_a_lower_nms_threshold_unless_the_user_sets_one(turned):
+    def threshold(*overrides):
+        return resolve(Selection("vitdet_s", data=turned, overrides=overrides), "plan").config.model.nms_threshold
+
+    assert (threshold(), threshold("model.oriented=False"), threshold("model.nms_threshold=0.5")) == (0.3, 0.5, 0.5)
+
+
 @pytest.mark.parametrize("preset", ["rfdetr_nano", "detr_r50", "yolos_tiny"])
 def test_a_family_that_cannot_predict_them_says_so_and_offers_the_hulls(preset, turned, polygons):
     with pytest.raises(ConfigError, match=rf"oriented boxes, but {preset} .*model\.oriented=False"):

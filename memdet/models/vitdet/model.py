@@ -26,6 +26,8 @@ from memdet.structures import Instances, Sample
 
 PROPOSAL_LIMITS = ("pre_nms_topk", "post_nms_topk")
 PROPOSALS_PER_DETECTION = 2
+# Two oriented boxes on one object overlap less than their hulls do, and those of two objects hardly overlap at all.
+ORIENTED_NMS_THRESHOLD = 0.3
 
 # For anchor_size="auto".
 OBJECT_SIZE_PERCENTILES = (2, 98)  # the objects that count as the smallest and the largest
@@ -132,6 +134,12 @@ class ViTDet(DetectionModel):
             _raise_proposal_limits(arguments, chosen)
         if arguments.get("anchor_size") == "auto" and len(data.object_sides):
             notes.append(_fit_anchor_size(data, arguments))
+        if arguments.get("oriented") and "nms_threshold" not in chosen:
+            arguments["nms_threshold"] = ORIENTED_NMS_THRESHOLD
+            notes.append(
+                f"Oriented boxes that overlap by more than {ORIENTED_NMS_THRESHOLD} are taken for one object "
+                "(model.nms_threshold)."
+            )
         return notes
 
     def load_pretrained(self, source: str | Pretrained, classes: Sequence[str], may_reset: bool = True) -> list[str]:
