@@ -169,7 +169,9 @@ def test_under_cudas_autocast_blocks_with_drop_path_stay_on_the_card_and_never_w
         features = vit(torch.empty(8, 3, 80, 112, device="cuda"), execution, vit.draw_keep_mask(range(8)))
         gradients = backward(features.sum())
 
-    assert card.pinned and not card.reads  # drop path has sent the numbers of the images that it keeps
+    assert not card.reads
+    # In fp16, drop path sends the numbers of the images that it keeps. In bf16 it picks them by slices.
+    assert bool(card.pinned) == (precision == "fp16")
     assert vit.pos_embed in gradients  # so backward went through every block
     assert all((each.device.type, each.dtype) == ("cuda", torch.float32) for each in gradients.values())
 
