@@ -24,7 +24,8 @@ def squares(name, sides):
     [
         ((40, 100), [], 20),  # the images are halved
         ((60, 100), ["train.image_size=320", "train.tile_size=None"], 15),
-        ((4, 100), ["train.tile_size=None"], 8),
+        ((4, 100), ["train.tile_size=None"], 12),
+        ((4, 4, 100), ["train.tile_size=None"], 8),  # most are tiny
         ((4, 640), ["train.tile_size=None"], 20),  # so that the fifth level's anchors reach 320
         ((28, 100), ["train.tile_size=640"], 28),  # tiles are not shrunk
         ((300, 600), [], 32),

@@ -31,8 +31,10 @@ ORIENTED_NMS_THRESHOLD = 0.3
 
 # For anchor_size="auto".
 OBJECT_SIZE_PERCENTILES = (2, 98)  # the objects that count as the smallest and the largest
-# Two cells of the finest level. Smaller anchors would miss objects between them. With larger ones, a tiny object
-# lies wholly inside a dozen anchors, which tie as its best match and are all taught to find it.
+# Three cells of the finest level. With smaller anchors, most objects would fall to coarser levels.
+USUAL_MIN_ANCHOR_SIZE = 12
+# Two cells, for data whose typical object is smaller than that. A tiny object lies wholly inside a dozen larger
+# anchors, which tie as its best match and are all taught to find it. Still smaller anchors would miss objects.
 MIN_ANCHOR_SIZE = 8
 MAX_ANCHOR_SIZE = 32  # the published size
 ANCHOR_RANGE = 16  # the size of the coarsest level's anchors over that of the finest level's
@@ -214,7 +216,9 @@ def _fit_anchor_size(data: DataProfile, arguments: MutableMapping[str, Any]) -> 
     image_size = arguments.get("image_size", ViTDetSpec.image_size)
     smallest, largest = image_size * np.percentile(np.asarray(data.object_sides), OBJECT_SIZE_PERCENTILES)
     size = max(smallest, largest / ANCHOR_RANGE)
-    arguments["anchor_size"] = round(float(np.clip(size, MIN_ANCHOR_SIZE, MAX_ANCHOR_SIZE)))
+    typical = image_size * np.median(np.asarray(data.object_sides))
+    least = np.clip(typical, MIN_ANCHOR_SIZE, USUAL_MIN_ANCHOR_SIZE)
+    arguments["anchor_size"] = round(float(np.clip(size, least, MAX_ANCHOR_SIZE)))
     return (
         f"Most objects are {smallest:.0f} to {largest:.0f} pixels across at this input size, "
         f"so the anchors start at {arguments['anchor_size']} (model.anchor_size)."
