@@ -63,6 +63,7 @@ def accuracy(options: argparse.Namespace) -> int:
 
     def train(steps: int, clock: StepClock, backbone: str = "") -> None:
         overrides = {"train.max_iter": steps, "train.eval_period": 0, "train.log_period": 1}
+        overrides |= {"model.anchor_size": options.anchor_size or "auto"}
         overrides |= {"dataloader.train.num_workers": 0}  # so that one process's clock has all the work
         chosen = {"model.backbone": backbone} if backbone else {}
         with tempfile.TemporaryDirectory() as folder:
@@ -168,6 +169,7 @@ def main() -> int:
     command.set_defaults(run=accuracy)
     command.add_argument("--backbone", default="timm/resnet18.a1_in1k")
     command.add_argument("--image-size", type=int, default=192)
+    command.add_argument("--anchor-size", type=int, help="by default it follows the data")
     command.add_argument("--steps", type=int, default=150, help="of vitdet_s")
 
     command = commands.add_parser("plans")

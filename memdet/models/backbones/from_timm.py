@@ -118,7 +118,7 @@ def _timm() -> Any:
     try:
         import timm
     except ImportError as error:
-        raise ConfigError('model.backbone needs timm, which is not installed: pip install "memdet[timm]"') from error
+        raise ConfigError("model.backbone needs timm (memdet's extra `timm`): pip install timm") from error
     return timm
 
 
