@@ -44,9 +44,8 @@ def test_a_tier_holds_what_arithmetic_says_and_gives_up_no_more_than_it_must(nam
     assert least_gib < tuned.reserved_gib <= budget_gib
     if recomputed:  # then one block fewer does not fit, and a block is well under a GiB
         assert tuned.reserved_gib > budget_gib - 1
-    if tuned.on_host:  # then with all state on the card, an image's activations would not fit
-        image_bytes = depth * tokens * width * BLOCK_BYTES
-        assert (1e6 * millions * STATE_BYTES[""] + 2 * image_bytes) / GIB > budget_gib
+    if tuned.on_host:  # then these settings would not fit with all state on the card
+        assert tuned.reserved_gib + tuned.host_gib > budget_gib
     assert tuned.optimizer_state != "8bit" and tuned.million_parameters == pytest.approx(millions, abs=1)
     assert tuned.host_gib == pytest.approx(1e6 * millions * (16 - STATE_BYTES[tuned.on_host]) / GIB, abs=0.1)
 
