@@ -14,7 +14,7 @@ from PIL import Image, ImageFile
 
 import memdet
 from memdet.cli import main
-from memdet.data.checks import scan as survey
+from memdet.data.checks import inspection
 from memdet.data.images.reading import read_record_image
 from memdet.data.prepare import prepare_data
 from memdet.engine.job import Validation
@@ -125,7 +125,7 @@ def test_a_repeated_command_resumes_by_the_stored_rule_though_the_data_has_chang
 def test_a_second_rank_takes_what_the_first_found_and_opens_no_image(trained, monkeypatch):
     keys, found = {"format": "coco", "bands": BANDS, "orientation": "stored"}, []
     first = prepare_data(trained / "data", **keys, share=lambda work: found.append(work()) or found[0])
-    monkeypatch.setattr(survey, "open_image", None)
+    monkeypatch.setattr(inspection, "open_image", None)
     second = prepare_data(trained / "data", **keys, share=lambda work: pickle.loads(pickle.dumps(found[0])))
     assert (second.options, second.splits) == (first.options, first.splits)
 

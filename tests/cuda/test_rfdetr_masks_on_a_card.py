@@ -1,5 +1,7 @@
 """What RF-DETR-Seg asks of a card. test_training.py and test_graphs.py check its results there."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -24,6 +26,8 @@ def test_more_objects_add_no_launch_and_a_pass_waits_once(cuda_graphs, device, s
         pytest.skip("only the simulated card counts launches")
     model = tiny.model("seg", queries=40).to(device)
     train_step = TrainStep.of(model, build_optimizer(load_preset("vitdet_s").optimizer, model), training_target(device))
+    # In fp16 the usual first scale overflows, and a graph is not trusted on such a pass.
+    train_step = replace(train_step, scaler=torch.amp.GradScaler("cuda", enabled=False))
 
     def cost(objects):
         samples = [tiny.sample(objects, seed=seed) for seed in range(2)]
