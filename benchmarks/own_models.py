@@ -62,7 +62,7 @@ def accuracy(options: argparse.Namespace) -> int:
     import memdet
 
     def train(steps: int, clock: StepClock, backbone: str = "") -> None:
-        overrides = {"train.max_iter": steps, "train.eval_period": 0, "train.log_period": 1}
+        overrides: dict[str, Any] = {"train.max_iter": steps, "train.eval_period": 0, "train.log_period": 1}
         overrides |= {"model.anchor_size": options.anchor_size or "auto"}
         overrides |= {"dataloader.train.num_workers": 0}  # so that one process's clock has all the work
         chosen = {"model.backbone": backbone} if backbone else {}
