@@ -1,3 +1,4 @@
+import inspect
 import json
 import runpy
 import shutil
@@ -139,6 +140,10 @@ def test_transformers_shrinks_a_photo_as_training_did(tmp_path, kind):
 
 
 def test_the_check_notices_a_processor_without_antialiasing(tmp_path, monkeypatch):
+    from transformers import RfDetrImageProcessor
+
+    if "antialias=False" not in inspect.getsource(inspect.getmodule(RfDetrImageProcessor)):
+        pytest.skip("this release's processor still antialiases")
     monkeypatch.setattr("memdet.models.rfdetr.export.RfDetrExporter.processor", "RfDetrImageProcessor")
     with pytest.raises(MemdetError, match="resizes otherwise than training did"):
         exported(tmp_path, "rfdetr", "transformers", "hub")

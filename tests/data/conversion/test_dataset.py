@@ -202,6 +202,8 @@ def test_a_turned_or_resized_photo_gets_labels_that_fit_the_file_for_any_reader(
 @pytest.mark.parametrize("format", ["coco", "yolo", "voc", "labelme"])
 def test_supervision_reads_the_classes_boxes_and_masks(tmp_path, format):
     reader = pytest.importorskip("supervision").DetectionDataset
+    if not hasattr(reader, "from_labelme"):
+        pytest.skip("needs a release of supervision that has all four readers")
     annotations = [MASKS[0], MASKS[2], MASKS[3] | {"segmentation": as_rle(disc(60, 40, 15))}]
     source = register(tmp_path / "in", {"train": {"a.png": annotations}})
     out = tmp_path / "out"

@@ -74,7 +74,7 @@ def test_a_model_normalises_with_its_own_statistics(kind):
     halves = {"pixel_mean": np.divide(PIXEL_MEAN, 2).tolist(), "pixel_std": np.divide(PIXEL_STD, 2).tolist()}
     usual, halved, dark = tiny.model(kind).eval(), tiny.model(kind, **halves).eval(), tiny.sample(0).image // 2
     (found,), (expected,) = halved.detect([dark], Execution()), usual.detect([2 * dark], Execution())
-    torch.testing.assert_close(vars(found), vars(expected))
+    torch.testing.assert_close(found.arrays(), expected.arrays())
 
 
 def test_an_export_predicts_as_transformers_does_and_as_its_run_did_and_trains_on_so(tmp_path, no_report):
