@@ -43,15 +43,17 @@ class Manifest:
         """Whether the file may be written."""
         return self.overwrite or not os.path.lexists(path) or self.owns(path)
 
-    def require_free(self, paths: Iterable[Path], flag: str = "--output") -> None:
+    def require_free(self, paths: Iterable[Path]) -> None:
         """Refuse, before any work is done, if one of these files may not be written."""
         for path in paths:
             if path.is_dir():
-                raise InputError(f"{path} is a folder, and memdet needs to write a file there. Choose another {flag}.")
+                raise InputError(
+                    f"{path} is a folder, and memdet needs to write a file there. Choose another --output."
+                )
             if not self.is_free(path):
                 raise InputError(
                     f"{path} was not written by memdet {self.command}, or has been changed since. "
-                    f"Choose another {flag}, or add --overwrite to replace it."
+                    "Choose another --output, or add --overwrite to replace it."
                 )
 
     def free_path(self, name: str) -> Path:
