@@ -108,15 +108,14 @@ class StaticPart:
 class Graph:
     """An `Execution.replay` that replays the captured part."""
 
-    def __init__(self, part: StaticPart, pool: Any, stream: torch.cuda.Stream) -> None:
-        """Capture the part. Nothing is computed, and all that it allocates goes back to the `pool`."""
+    def __init__(self, part: StaticPart, pool: Any) -> None:
+        """Capture the part on the current stream. Nothing is computed, and its memory goes back to the `pool`."""
         self.part = part
         self.forward = torch.cuda.CUDAGraph()
         self.backward = torch.cuda.CUDAGraph()
         self.is_checked = False
         self._anchor = torch.empty(0, device=part.device, requires_grad=True)  # makes autograd call `backward`
-        with torch.cuda.stream(stream):
-            part.run(lambda: _capturing(self.forward, pool), lambda: _capturing(self.backward, pool))
+        part.run(lambda: _capturing(self.forward, pool), lambda: _capturing(self.backward, pool))
 
     def __call__(self, function: StaticFunction, execution: Execution, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if [each.shape for each in inputs] != [each.shape for each in self.part.inputs]:

@@ -122,7 +122,9 @@ class Graphs:
         if not self._graphs:
             gc.collect()  # an earlier run's graphs must not be destroyed during a capture
         try:
-            return Graph(StaticPart(watcher.calls[0], self._static_slots, self._buffers), self._pool, self._stream)
+            # Streams share no segments, so here the buffers cannot settle in one that a plain pass will need again.
+            with torch.cuda.stream(self._stream):
+                return Graph(StaticPart(watcher.calls[0], self._static_slots, self._buffers), self._pool)
         except Exception as error:  # the driver, or any library that the model calls, may refuse a capture
             if not (may_retry and is_out_of_memory(error)):
                 raise GraphError(f"a capture failed ({_cause(error)})") from error

@@ -59,6 +59,8 @@ class TrainStep:
         ema: EMA | None = None,
     ) -> "TrainStep":
         """Make a step with the loss scaler that its precision needs."""
+        if target.device == "cuda":
+            _take_cublas_workspaces(model.device)
         scaler = torch.amp.GradScaler(model.device.type, enabled=target.precision == "fp16")
         return cls(model, optimizer, scaler, target, clip_grad_norm, comm, shard, ema)
 
@@ -186,3 +188,14 @@ def micro_batches(model: Trainable, samples: Sequence[Any], size: int) -> Iterat
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+@torch.enable_grad()
+def _take_cublas_workspaces(device: torch.device) -> None:
+    """Multiply two tiny matrices, forward and backward, so that cuBLAS takes its workspace for each of the two threads.
+
+    It keeps them for the whole run. Taken in the middle of a pass, they could land in a large segment that happens to
+    be free, which could then never again hold the tensor that it was made for.
+    """
+    matrix = torch.ones(8, 8, device=device, requires_grad=True)
+    torch.nn.functional.linear(matrix, matrix, bias=matrix[0]).sum().backward()

@@ -190,9 +190,9 @@ class Costs:
                 optimizer.step()  # the user's own optimizer makes its state on its first step
             tracer.hold("optimizer", list(optimizer.state.values()))
             tracer.hold(HOST, host_tensors(optimizer))
+            train_step = TrainStep.of(model, optimizer, self.target, self.job.settings.clip_grad_norm)
         with tracer.recording(model) as evaluation, torch.no_grad():
             self.job.worst_evaluation(model, Execution(self.target, worst_case=True))
-        train_step = TrainStep.of(model, optimizer, self.target, self.job.settings.clip_grad_norm)
         return _Rig((state, offload_gradients), tracer, train_step, setup, evaluation)
 
     @cached_property

@@ -29,7 +29,7 @@ def add_graphs(plain: Footprint, tracer: "Tracer", model: Trainable, passes: Seq
     buffers = Buffers(model.device)
     largest, *others = (_trace_capture(tracer, model, samples, buffers) for samples in passes)
     pool = replay(tracer.target, Recording(), largest, others=others)
-    for_buffers = CachingAllocator()  # at worst they take segments of their own
+    for_buffers = CachingAllocator()  # they are made on the capture's stream, which has segments of its own
     for block in buffers.blocks.values():
         for_buffers.allocate(block.nbytes)
     # Between replays only the buffers and cuBLAS's workspaces count as allocated. The pool stays reserved.
