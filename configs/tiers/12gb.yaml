@@ -7,7 +7,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 1.16
+    reserved_gib: 1.18
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 394
@@ -26,53 +26,53 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.34
+    reserved_gib: 9.36
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5201
     million_parameters: 111
     timing:
-      step with masks, linux: [1827.8, 374.2, 28.0, 1.7, 132.7]
+      step with masks, linux: [1827.8, 374.2, 27.9, 1.0, 132.2]
       validation with masks, linux: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step with masks, windows: [2111.4, 499.4, 28.9, 1.7, 139.4]
+      step with masks, windows: [2111.4, 499.4, 28.8, 1.0, 138.9]
       validation with masks, windows: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step, linux: [1667.4, 320.8, 22.2, 1.5, 129.3]
+      step, linux: [1667.4, 320.8, 22.2, 1.0, 129.0]
       validation, linux: [67.3, 20.0, 0.9, 5.6, 9.3]
-      step, windows: [1951.0, 446.0, 23.1, 1.5, 136.0]
+      step, windows: [1951.0, 446.0, 23.1, 1.0, 135.7]
       validation, windows: [67.3, 20.0, 0.9, 5.6, 9.3]
   vitdet_l:
     micro_batch_size: 1
     checkpointing: 5
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.83
+    reserved_gib: 9.82
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 11765
     million_parameters: 331
     timing:
-      step with masks, linux: [3537.7, 859.8, 81.3, 11.7, 499.2]
+      step with masks, linux: [3631.5, 892.7, 81.1, 10.0, 497.9]
       validation with masks, linux: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step with masks, windows: [3910.5, 1192.2, 87.2, 11.7, 541.4]
+      step with masks, windows: [4004.2, 1225.1, 87.0, 10.0, 540.1]
       validation with masks, windows: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step, linux: [3376.9, 806.3, 74.6, 11.0, 489.5]
+      step, linux: [3470.6, 839.1, 74.5, 10.0, 488.7]
       validation, linux: [133.5, 47.3, 1.2, 5.6, 11.7]
-      step, windows: [3749.7, 1138.7, 80.5, 11.0, 531.7]
+      step, windows: [3843.4, 1171.5, 80.3, 10.0, 530.8]
       validation, windows: [133.5, 47.3, 1.2, 5.6, 11.7]
   vitdet_h:
     micro_batch_size: 1
     checkpointing: 8
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 9.98
+    reserved_gib: 9.97
     host_gib: 7.4
     transfer_seconds: 4.81
     gflop_per_image: 21091
     million_parameters: 661
     timing:
-      step with masks, linux: [5402.3, 1193.5, 730.0, 11.7, 657.6]
+      step with masks, linux: [5496.0, 1226.4, 729.8, 10.0, 656.3]
       validation with masks, linux: [229.0, 78.8, 1.5, 0.7, 13.6]
-      step with masks, windows: [5698.1, 1757.0, 746.6, 11.7, 776.9]
+      step with masks, windows: [5791.8, 1789.9, 746.4, 10.0, 775.6]
       validation with masks, windows: [229.0, 78.8, 1.5, 0.7, 13.6]
       step, linux: [5362.0, 1168.7, 721.0, 10.0, 632.2]
       validation, linux: [223.6, 77.2, 1.4, 5.6, 13.3]
@@ -83,38 +83,38 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 8.1
+    reserved_gib: 8.06
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5989
     million_parameters: 141
     timing:
-      step with masks, linux: [2172.4, 469.2, 37.8, 1.9, 199.6]
+      step with masks, linux: [2172.4, 469.2, 37.8, 1.0, 199.0]
       validation with masks, linux: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step with masks, windows: [2453.2, 594.7, 39.7, 1.9, 213.0]
+      step with masks, windows: [2453.2, 594.7, 39.6, 1.0, 212.3]
       validation with masks, windows: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step, linux: [2012.0, 415.8, 31.6, 1.5, 193.1]
+      step, linux: [2012.0, 415.8, 31.6, 1.0, 192.7]
       validation, linux: [91.6, 25.6, 1.0, 5.6, 10.1]
-      step, windows: [2292.8, 541.3, 33.5, 1.5, 206.5]
+      step, windows: [2292.8, 541.3, 33.4, 1.0, 206.1]
       validation, windows: [91.6, 25.6, 1.0, 5.6, 10.1]
   cascade_vitdet_l:
     micro_batch_size: 1
     checkpointing: none
     optimizer_state: host
     offload_gradients: false
-    reserved_gib: 8.98
+    reserved_gib: 9.0
     host_gib: 2.7
     transfer_seconds: 0.53
     gflop_per_image: 12185
     million_parameters: 361
     timing:
-      step with masks, linux: [3747.5, 866.7, 308.6, 3.1, 555.1]
+      step with masks, linux: [3841.2, 899.6, 308.4, 1.4, 553.8]
       validation with masks, linux: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step with masks, windows: [4105.9, 1197.9, 316.0, 3.1, 608.7]
+      step with masks, windows: [4199.6, 1230.8, 315.8, 1.4, 607.4]
       validation with masks, windows: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step, linux: [3586.3, 813.1, 301.4, 2.2, 542.2]
+      step, linux: [3680.0, 845.9, 301.3, 1.4, 541.5]
       validation, linux: [157.9, 52.9, 1.3, 5.6, 12.5]
-      step, windows: [3944.7, 1144.2, 308.8, 2.2, 595.8]
+      step, windows: [4038.4, 1177.1, 308.7, 1.4, 595.1]
       validation, windows: [157.9, 52.9, 1.3, 5.6, 12.5]
   cascade_vitdet_h:
     micro_batch_size: 1
@@ -127,9 +127,9 @@ presets:
     gflop_per_image: 22107
     million_parameters: 691
     timing:
-      step with masks, linux: [5831.2, 1320.1, 771.3, 11.7, 752.2]
+      step with masks, linux: [5924.9, 1353.0, 771.1, 10.0, 750.9]
       validation with masks, linux: [253.3, 84.4, 1.6, 0.7, 14.3]
-      step with masks, windows: [6127.0, 1883.6, 787.8, 11.7, 871.4]
+      step with masks, windows: [6220.7, 1916.4, 787.7, 10.0, 870.1]
       validation with masks, windows: [253.3, 84.4, 1.6, 0.7, 14.3]
       step, linux: [5790.9, 1295.3, 762.2, 10.0, 726.7]
       validation, linux: [247.9, 82.8, 1.5, 5.6, 14.1]
@@ -140,7 +140,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 2.19
+    reserved_gib: 2.13
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 260
@@ -155,7 +155,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 6.62
+    reserved_gib: 6.55
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 1581
@@ -185,7 +185,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.01
+    reserved_gib: 9.02
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 291
@@ -196,19 +196,19 @@ presets:
       step, windows: [195.7, 184.4, 6.2, 8.9, 47.2]
       validation, windows: [2.2, 1.4, 0.5, 0.0, 8.1]
   rfdetr_small:
-    micro_batch_size: 11
+    micro_batch_size: 12
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.32
+    reserved_gib: 9.97
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 468
     million_parameters: 32
     timing:
-      step, linux: [292.4, 275.3, 12.1, 13.9, 87.5]
+      step, linux: [296.5, 275.0, 12.1, 13.8, 87.6]
       validation, linux: [3.1, 2.4, 0.5, 0.0, 8.3]
-      step, windows: [324.2, 275.3, 12.1, 13.9, 87.5]
+      step, windows: [328.3, 275.0, 12.1, 13.8, 87.6]
       validation, windows: [3.5, 2.4, 0.5, 0.0, 8.3]
   rfdetr_medium:
     micro_batch_size: 9
@@ -230,7 +230,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.67
+    reserved_gib: 9.68
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 824
@@ -245,7 +245,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.66
+    reserved_gib: 9.56
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 418
@@ -275,7 +275,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.96
+    reserved_gib: 9.97
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1020
@@ -290,7 +290,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 8.0
+    reserved_gib: 8.15
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1293
@@ -305,7 +305,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.82
+    reserved_gib: 3.83
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 535

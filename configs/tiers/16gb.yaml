@@ -7,7 +7,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 1.16
+    reserved_gib: 1.18
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 394
@@ -26,53 +26,53 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 11.79
+    reserved_gib: 11.81
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5201
     million_parameters: 111
     timing:
-      step with masks, linux: [1776.7, 368.0, 21.3, 1.3, 88.1]
+      step with masks, linux: [1776.7, 368.0, 21.2, 0.8, 87.8]
       validation with masks, linux: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step with masks, windows: [2060.3, 493.2, 22.2, 1.3, 94.8]
+      step with masks, windows: [2060.3, 493.2, 22.2, 0.8, 94.5]
       validation with masks, windows: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step, linux: [1616.3, 314.6, 15.5, 1.1, 84.8]
+      step, linux: [1616.3, 314.6, 15.5, 0.8, 84.6]
       validation, linux: [67.3, 20.0, 0.9, 5.6, 9.3]
-      step, windows: [1899.9, 439.8, 16.5, 1.1, 91.5]
+      step, windows: [1899.9, 439.8, 16.4, 0.8, 91.3]
       validation, windows: [67.3, 20.0, 0.9, 5.6, 9.3]
   vitdet_l:
     micro_batch_size: 1
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 10.84
+    reserved_gib: 10.86
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 11396
     million_parameters: 331
     timing:
-      step with masks, linux: [3392.9, 768.4, 75.7, 3.1, 459.2]
+      step with masks, linux: [3486.6, 801.3, 75.6, 1.4, 457.9]
       validation with masks, linux: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step with masks, windows: [3765.6, 1100.8, 81.6, 3.1, 501.3]
+      step with masks, windows: [3859.3, 1133.7, 81.4, 1.4, 500.0]
       validation with masks, windows: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step, linux: [3232.0, 714.9, 69.0, 2.4, 449.5]
+      step, linux: [3325.7, 747.7, 68.9, 1.4, 448.7]
       validation, linux: [133.5, 47.3, 1.2, 5.6, 11.7]
-      step, windows: [3604.8, 1047.3, 74.9, 2.4, 491.6]
+      step, windows: [3698.5, 1080.1, 74.8, 1.4, 490.8]
       validation, windows: [133.5, 47.3, 1.2, 5.6, 11.7]
   vitdet_h:
     micro_batch_size: 1
     checkpointing: 3
     optimizer_state: host
     offload_gradients: false
-    reserved_gib: 13.79
+    reserved_gib: 13.77
     host_gib: 4.9
     transfer_seconds: 0.96
     gflop_per_image: 20373
     million_parameters: 661
     timing:
-      step with masks, linux: [5122.9, 1260.1, 491.9, 11.7, 543.7]
+      step with masks, linux: [5216.6, 1293.0, 491.7, 10.0, 542.4]
       validation with masks, linux: [229.0, 78.8, 1.5, 0.7, 13.6]
-      step with masks, windows: [5418.6, 1823.6, 508.4, 11.7, 662.9]
+      step with masks, windows: [5512.4, 1856.5, 508.3, 10.0, 661.7]
       validation with masks, windows: [229.0, 78.8, 1.5, 0.7, 13.6]
       step, linux: [5082.6, 1235.3, 482.8, 10.0, 518.3]
       validation, linux: [223.6, 77.2, 1.4, 5.6, 13.3]
@@ -83,15 +83,15 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 13.46
+    reserved_gib: 13.48
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5989
     million_parameters: 141
     timing:
-      step with masks, linux: [2118.1, 450.5, 22.9, 1.3, 99.5]
+      step with masks, linux: [2118.1, 450.5, 22.9, 0.8, 99.1]
       validation with masks, linux: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step with masks, windows: [2398.9, 576.0, 24.8, 1.3, 112.8]
+      step with masks, windows: [2398.9, 576.0, 24.8, 0.8, 112.5]
       validation with masks, windows: [97.0, 27.2, 1.0, 0.7, 10.4]
       step, linux: [1957.6, 397.0, 16.7, 0.8, 92.9]
       validation, linux: [91.6, 25.6, 1.0, 5.6, 10.1]
@@ -102,34 +102,34 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 11.68
+    reserved_gib: 11.7
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 12185
     million_parameters: 361
     timing:
-      step with masks, linux: [3747.5, 866.7, 84.4, 3.1, 518.5]
+      step with masks, linux: [3841.2, 899.6, 84.2, 1.4, 517.2]
       validation with masks, linux: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step with masks, windows: [4105.9, 1197.9, 91.8, 3.1, 572.1]
+      step with masks, windows: [4199.6, 1230.8, 91.7, 1.4, 570.8]
       validation with masks, windows: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step, linux: [3586.3, 813.1, 77.2, 2.2, 505.6]
+      step, linux: [3680.0, 845.9, 77.1, 1.4, 505.0]
       validation, linux: [157.9, 52.9, 1.3, 5.6, 12.5]
-      step, windows: [3944.7, 1144.2, 84.7, 2.2, 559.2]
+      step, windows: [4038.4, 1177.1, 84.6, 1.4, 558.6]
       validation, windows: [157.9, 52.9, 1.3, 5.6, 12.5]
   cascade_vitdet_h:
     micro_batch_size: 1
     checkpointing: 5
     optimizer_state: host
     offload_gradients: false
-    reserved_gib: 13.85
+    reserved_gib: 13.88
     host_gib: 5.2
     transfer_seconds: 1.01
     gflop_per_image: 21389
     million_parameters: 691
     timing:
-      step with masks, linux: [5572.0, 1403.3, 523.1, 11.7, 632.7]
+      step with masks, linux: [5665.7, 1436.1, 522.9, 10.0, 631.4]
       validation with masks, linux: [253.3, 84.4, 1.6, 0.7, 14.3]
-      step with masks, windows: [5867.8, 1966.7, 539.6, 11.7, 752.0]
+      step with masks, windows: [5961.5, 1999.6, 539.4, 10.0, 750.7]
       validation with masks, windows: [253.3, 84.4, 1.6, 0.7, 14.3]
       step, linux: [5531.7, 1378.5, 514.0, 10.0, 607.3]
       validation, linux: [247.9, 82.8, 1.5, 5.6, 14.1]
@@ -140,7 +140,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 2.19
+    reserved_gib: 2.13
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 260
@@ -155,7 +155,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 6.62
+    reserved_gib: 6.55
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 1581
@@ -166,26 +166,26 @@ presets:
       step, windows: [379.0, 94.6, 4.1, 2.5, 20.6]
       validation, windows: [27.6, 5.4, 0.5, 0.0, 6.7]
   yolos_base:
-    micro_batch_size: 7
+    micro_batch_size: 8
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 12.65
+    reserved_gib: 13.95
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 4173
     million_parameters: 128
     timing:
-      step, linux: [756.3, 210.1, 9.0, 5.6, 54.4]
+      step, linux: [755.1, 205.8, 5.3, 2.5, 28.5]
       validation, linux: [49.4, 11.3, 0.5, 0.0, 6.7]
-      step, windows: [958.5, 210.1, 9.0, 5.6, 54.4]
+      step, windows: [957.4, 205.8, 5.3, 2.5, 28.5]
       validation, windows: [64.4, 11.3, 0.5, 0.0, 6.7]
   rfdetr_nano:
     micro_batch_size: 16
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.01
+    reserved_gib: 9.02
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 291
@@ -245,7 +245,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 10.94
+    reserved_gib: 10.9
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 418
@@ -275,7 +275,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 13.5
+    reserved_gib: 13.04
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1020
@@ -305,7 +305,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.82
+    reserved_gib: 3.83
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 535

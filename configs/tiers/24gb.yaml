@@ -7,7 +7,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 1.16
+    reserved_gib: 1.18
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 394
@@ -26,15 +26,15 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 21.66
+    reserved_gib: 21.68
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5201
     million_parameters: 111
     timing:
-      step with masks, linux: [1849.8, 346.0, 14.7, 0.9, 44.1]
+      step with masks, linux: [1849.8, 346.0, 14.7, 0.7, 44.0]
       validation with masks, linux: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step with masks, windows: [2133.3, 471.2, 15.7, 0.9, 50.8]
+      step with masks, windows: [2133.3, 471.2, 15.6, 0.7, 50.6]
       validation with masks, windows: [72.6, 21.6, 0.9, 0.7, 9.6]
       step, linux: [1689.4, 292.6, 9.0, 0.7, 40.8]
       validation, linux: [67.3, 20.0, 0.9, 5.6, 9.3]
@@ -45,15 +45,15 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 20.83
+    reserved_gib: 20.88
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 11396
     million_parameters: 331
     timing:
-      step with masks, linux: [3322.9, 680.8, 34.8, 1.7, 181.9]
+      step with masks, linux: [3322.9, 680.8, 34.8, 1.0, 181.4]
       validation with masks, linux: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step with masks, windows: [3695.7, 1013.2, 40.7, 1.7, 224.0]
+      step with masks, windows: [3695.7, 1013.2, 40.6, 1.0, 223.5]
       validation with masks, windows: [138.9, 48.9, 1.2, 0.7, 12.0]
       step, linux: [3162.1, 627.3, 28.1, 1.0, 172.2]
       validation, linux: [133.5, 47.3, 1.2, 5.6, 11.7]
@@ -70,9 +70,9 @@ presets:
     gflop_per_image: 20032
     million_parameters: 661
     timing:
-      step with masks, linux: [4990.5, 1190.0, 77.8, 3.1, 473.6]
+      step with masks, linux: [5084.2, 1222.9, 77.6, 1.4, 472.3]
       validation with masks, linux: [229.0, 78.8, 1.5, 0.7, 13.6]
-      step with masks, windows: [5286.3, 1753.5, 94.4, 3.1, 592.9]
+      step with masks, windows: [5380.0, 1786.4, 94.2, 1.4, 591.6]
       validation with masks, windows: [229.0, 78.8, 1.5, 0.7, 13.6]
       step, linux: [4950.2, 1165.2, 68.8, 1.4, 448.2]
       validation, linux: [223.6, 77.2, 1.4, 5.6, 13.3]
@@ -83,15 +83,15 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 21.69
+    reserved_gib: 21.71
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5989
     million_parameters: 141
     timing:
-      step with masks, linux: [2383.4, 417.8, 23.3, 1.8, 101.5]
+      step with masks, linux: [2383.4, 417.8, 23.3, 1.3, 101.1]
       validation with masks, linux: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step with masks, windows: [2664.2, 543.4, 25.2, 1.8, 114.9]
+      step with masks, windows: [2664.2, 543.4, 25.2, 1.3, 114.5]
       validation with masks, windows: [97.0, 27.2, 1.0, 0.7, 10.4]
       step, linux: [2223.0, 364.4, 17.1, 1.3, 94.9]
       validation, linux: [91.6, 25.6, 1.0, 5.6, 10.1]
@@ -102,15 +102,15 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 16.9
+    reserved_gib: 16.91
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 12185
     million_parameters: 361
     timing:
-      step with masks, linux: [3645.9, 797.6, 47.2, 1.9, 266.1]
+      step with masks, linux: [3645.9, 797.6, 47.1, 1.0, 265.5]
       validation with masks, linux: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step with masks, windows: [4004.4, 1128.7, 54.6, 1.9, 319.7]
+      step with masks, windows: [4004.4, 1128.7, 54.5, 1.0, 319.0]
       validation with masks, windows: [163.2, 54.5, 1.3, 0.7, 12.8]
       step, linux: [3484.8, 743.9, 40.0, 1.0, 253.2]
       validation, linux: [157.9, 52.9, 1.3, 5.6, 12.5]
@@ -121,15 +121,15 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 20.62
+    reserved_gib: 20.63
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 20821
     million_parameters: 691
     timing:
-      step with masks, linux: [5330.8, 1287.1, 88.1, 3.1, 544.4]
+      step with masks, linux: [5424.5, 1320.0, 87.9, 1.4, 543.1]
       validation with masks, linux: [253.3, 84.4, 1.6, 0.7, 14.3]
-      step with masks, windows: [5626.6, 1850.6, 104.6, 3.1, 663.6]
+      step with masks, windows: [5720.3, 1883.5, 104.4, 1.4, 662.3]
       validation with masks, windows: [253.3, 84.4, 1.6, 0.7, 14.3]
       step, linux: [5290.5, 1262.3, 79.0, 1.4, 518.9]
       validation, linux: [247.9, 82.8, 1.5, 5.6, 14.1]
@@ -140,7 +140,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 2.19
+    reserved_gib: 2.13
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 260
@@ -155,7 +155,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 6.62
+    reserved_gib: 6.55
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 1581
@@ -170,7 +170,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 14.05
+    reserved_gib: 13.95
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 4173
@@ -185,7 +185,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 9.01
+    reserved_gib: 9.02
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 291
@@ -215,7 +215,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 15.94
+    reserved_gib: 15.95
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 598
@@ -230,7 +230,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 18.64
+    reserved_gib: 18.65
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 824
@@ -245,7 +245,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 10.94
+    reserved_gib: 10.9
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 418
@@ -275,7 +275,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 20.71
+    reserved_gib: 20.73
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1020
@@ -290,7 +290,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 20.84
+    reserved_gib: 21.19
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1293
@@ -305,7 +305,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.82
+    reserved_gib: 3.83
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 535

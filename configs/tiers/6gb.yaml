@@ -7,7 +7,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 1.16
+    reserved_gib: 1.18
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 394
@@ -26,53 +26,53 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.46
+    reserved_gib: 4.49
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5201
     million_parameters: 111
     timing:
-      step with masks, linux: [1730.5, 387.7, 59.1, 3.1, 341.1]
+      step with masks, linux: [1824.2, 420.6, 59.0, 1.4, 339.8]
       validation with masks, linux: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step with masks, windows: [2014.1, 512.9, 60.1, 3.1, 347.8]
+      step with masks, windows: [2107.8, 545.8, 59.9, 1.4, 346.5]
       validation with masks, windows: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step, linux: [1570.1, 334.3, 53.4, 2.9, 337.7]
+      step, linux: [1663.8, 367.2, 53.2, 1.4, 336.6]
       validation, linux: [67.3, 20.0, 0.9, 5.6, 9.3]
-      step, windows: [1853.7, 459.5, 54.3, 2.9, 344.4]
+      step, windows: [1947.4, 492.4, 54.1, 1.4, 343.3]
       validation, windows: [67.3, 20.0, 0.9, 5.6, 9.3]
   vitdet_l:
     micro_batch_size: 1
     checkpointing: 14
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 4.45
+    reserved_gib: 4.47
     host_gib: 3.7
     transfer_seconds: 2.4
     gflop_per_image: 12697
     million_parameters: 331
     timing:
-      step with masks, linux: [3880.6, 902.1, 410.3, 11.7, 650.9]
+      step with masks, linux: [3974.4, 935.0, 410.1, 10.0, 649.6]
       validation with masks, linux: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step with masks, windows: [4253.4, 1234.5, 416.2, 11.7, 693.0]
+      step with masks, windows: [4347.1, 1267.4, 416.0, 10.0, 691.7]
       validation with masks, windows: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step, linux: [3719.8, 848.6, 403.6, 11.0, 641.2]
+      step, linux: [3813.5, 881.4, 403.5, 10.0, 640.4]
       validation, linux: [133.5, 47.3, 1.2, 5.6, 11.7]
-      step, windows: [4092.5, 1181.0, 409.5, 11.0, 683.3]
+      step, windows: [4186.3, 1213.8, 409.4, 10.0, 682.5]
       validation, windows: [133.5, 47.3, 1.2, 5.6, 11.7]
   vitdet_h:
     micro_batch_size: 1
     checkpointing: 32
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 4.39
+    reserved_gib: 4.32
     host_gib: 7.4
     transfer_seconds: 4.81
     gflop_per_image: 24267
     million_parameters: 661
     timing:
-      step with masks, linux: [6079.1, 1550.0, 744.7, 11.7, 763.8]
+      step with masks, linux: [6172.8, 1582.9, 744.6, 10.0, 762.5]
       validation with masks, linux: [229.0, 78.8, 1.5, 0.7, 13.6]
-      step with masks, windows: [6374.9, 2113.5, 761.3, 11.7, 883.0]
+      step with masks, windows: [6468.6, 2146.3, 761.1, 10.0, 881.7]
       validation with masks, windows: [229.0, 78.8, 1.5, 0.7, 13.6]
       step, linux: [6038.8, 1525.2, 735.7, 10.0, 738.3]
       validation, linux: [223.6, 77.2, 1.4, 5.6, 13.3]
@@ -83,53 +83,53 @@ presets:
     checkpointing: none
     optimizer_state: host
     offload_gradients: false
-    reserved_gib: 4.17
+    reserved_gib: 4.18
     host_gib: 1.1
     transfer_seconds: 0.21
     gflop_per_image: 5989
     million_parameters: 141
     timing:
-      step with masks, linux: [2073.5, 484.5, 156.2, 3.1, 426.3]
+      step with masks, linux: [2167.3, 517.3, 156.0, 1.4, 425.0]
       validation with masks, linux: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step with masks, windows: [2354.4, 610.0, 158.0, 3.1, 439.7]
+      step with masks, windows: [2448.1, 642.8, 157.8, 1.4, 438.4]
       validation with masks, windows: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step, linux: [1913.1, 431.0, 149.9, 2.7, 419.7]
+      step, linux: [2006.8, 463.9, 149.8, 1.4, 418.8]
       validation, linux: [91.6, 25.6, 1.0, 5.6, 10.1]
-      step, windows: [2193.9, 556.6, 151.8, 2.7, 433.1]
+      step, windows: [2287.7, 589.4, 151.6, 1.4, 432.2]
       validation, windows: [91.6, 25.6, 1.0, 5.6, 10.1]
   cascade_vitdet_l:
     micro_batch_size: 1
     checkpointing: 17
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 4.33
+    reserved_gib: 4.35
     host_gib: 4.0
     transfer_seconds: 2.63
     gflop_per_image: 13708
     million_parameters: 361
     timing:
-      step with masks, linux: [4297.4, 1005.2, 449.0, 11.7, 726.8]
+      step with masks, linux: [4391.2, 1038.1, 448.8, 10.0, 725.5]
       validation with masks, linux: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step with masks, windows: [4655.9, 1336.3, 456.4, 11.7, 780.4]
+      step with masks, windows: [4749.6, 1369.2, 456.2, 10.0, 779.1]
       validation with masks, windows: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step, linux: [4136.2, 951.5, 441.8, 10.8, 713.9]
+      step, linux: [4230.0, 984.4, 441.7, 10.0, 713.3]
       validation, linux: [157.9, 52.9, 1.3, 5.6, 12.5]
-      step, windows: [4494.7, 1282.7, 449.2, 10.8, 767.5]
+      step, windows: [4588.4, 1315.5, 449.2, 10.0, 766.8]
       validation, windows: [157.9, 52.9, 1.3, 5.6, 12.5]
   cascade_vitdet_h:
     micro_batch_size: 1
     checkpointing: 33
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 4.44
+    reserved_gib: 4.45
     host_gib: 7.7
     transfer_seconds: 5.03
     gflop_per_image: 25259
     million_parameters: 691
     timing:
-      step with masks, linux: [6515.8, 1655.2, 785.6, 11.7, 855.2]
+      step with masks, linux: [6609.5, 1688.1, 785.5, 10.0, 853.9]
       validation with masks, linux: [253.3, 84.4, 1.6, 0.7, 14.3]
-      step with masks, windows: [6811.5, 2218.7, 802.2, 11.7, 974.4]
+      step with masks, windows: [6905.3, 2251.6, 802.0, 10.0, 973.1]
       validation with masks, windows: [253.3, 84.4, 1.6, 0.7, 14.3]
       step, linux: [6475.4, 1630.4, 776.6, 10.0, 829.7]
       validation, linux: [247.9, 82.8, 1.5, 5.6, 14.1]
@@ -140,7 +140,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 2.19
+    reserved_gib: 2.13
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 260
@@ -155,7 +155,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.42
+    reserved_gib: 4.44
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 1581
@@ -170,7 +170,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.44
+    reserved_gib: 4.31
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 4173
@@ -185,7 +185,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.28
+    reserved_gib: 4.29
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 291
@@ -215,7 +215,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.63
+    reserved_gib: 3.64
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 598
@@ -230,7 +230,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.16
+    reserved_gib: 4.06
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 824
@@ -245,7 +245,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.04
+    reserved_gib: 4.05
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 418
@@ -275,7 +275,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.87
+    reserved_gib: 3.88
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1020
@@ -290,7 +290,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.43
+    reserved_gib: 4.44
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1293
@@ -305,7 +305,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.82
+    reserved_gib: 3.83
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 535

@@ -7,7 +7,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 1.16
+    reserved_gib: 1.18
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 394
@@ -26,110 +26,110 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.46
+    reserved_gib: 4.49
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5201
     million_parameters: 111
     timing:
-      step with masks, linux: [1730.5, 387.7, 59.1, 3.1, 341.1]
+      step with masks, linux: [1824.2, 420.6, 59.0, 1.4, 339.8]
       validation with masks, linux: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step with masks, windows: [2014.1, 512.9, 60.1, 3.1, 347.8]
+      step with masks, windows: [2107.8, 545.8, 59.9, 1.4, 346.5]
       validation with masks, windows: [72.6, 21.6, 0.9, 0.7, 9.6]
-      step, linux: [1570.1, 334.3, 53.4, 2.9, 337.7]
+      step, linux: [1663.8, 367.2, 53.2, 1.4, 336.6]
       validation, linux: [67.3, 20.0, 0.9, 5.6, 9.3]
-      step, windows: [1853.7, 459.5, 54.3, 2.9, 344.4]
+      step, windows: [1947.4, 492.4, 54.1, 1.4, 343.3]
       validation, windows: [67.3, 20.0, 0.9, 5.6, 9.3]
   vitdet_l:
     micro_batch_size: 1
     checkpointing: 6
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 5.94
+    reserved_gib: 5.93
     host_gib: 3.7
     transfer_seconds: 2.4
     gflop_per_image: 11973
     million_parameters: 331
     timing:
-      step with masks, linux: [3633.1, 781.5, 404.1, 11.7, 605.8]
+      step with masks, linux: [3726.8, 814.3, 403.9, 10.0, 604.5]
       validation with masks, linux: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step with masks, windows: [4005.8, 1113.9, 409.9, 11.7, 648.0]
+      step with masks, windows: [4099.5, 1146.7, 409.7, 10.0, 646.7]
       validation with masks, windows: [138.9, 48.9, 1.2, 0.7, 12.0]
-      step, linux: [3472.2, 727.9, 397.4, 11.0, 596.1]
+      step, linux: [3565.9, 760.8, 397.2, 10.0, 595.3]
       validation, linux: [133.5, 47.3, 1.2, 5.6, 11.7]
-      step, windows: [3845.0, 1060.3, 403.2, 11.0, 638.3]
+      step, windows: [3938.7, 1093.2, 403.1, 10.0, 637.4]
       validation, windows: [133.5, 47.3, 1.2, 5.6, 11.7]
   vitdet_h:
     micro_batch_size: 1
-    checkpointing: 25
+    checkpointing: 26
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 5.9
+    reserved_gib: 5.76
     host_gib: 7.4
     transfer_seconds: 4.81
-    gflop_per_image: 23322
+    gflop_per_image: 23436
     million_parameters: 661
     timing:
-      step with masks, linux: [5935.9, 1463.6, 741.2, 11.7, 738.1]
+      step with masks, linux: [6068.5, 1519.6, 741.9, 10.0, 743.5]
       validation with masks, linux: [229.0, 78.8, 1.5, 0.7, 13.6]
-      step with masks, windows: [6231.6, 2027.1, 757.7, 11.7, 857.4]
+      step with masks, windows: [6364.3, 2083.0, 758.5, 10.0, 862.7]
       validation with masks, windows: [229.0, 78.8, 1.5, 0.7, 13.6]
-      step, linux: [5895.5, 1438.8, 732.1, 10.0, 712.7]
+      step, linux: [5934.5, 1461.9, 733.1, 10.0, 719.3]
       validation, linux: [223.6, 77.2, 1.4, 5.6, 13.3]
-      step, windows: [6191.3, 2002.3, 748.7, 10.0, 831.9]
+      step, windows: [6230.3, 2025.3, 749.6, 10.0, 838.5]
       validation, windows: [223.6, 77.2, 1.4, 5.6, 13.3]
   cascade_vitdet_b:
     micro_batch_size: 1
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.3
+    reserved_gib: 5.33
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 5989
     million_parameters: 141
     timing:
-      step with masks, linux: [2073.5, 484.5, 68.4, 3.1, 405.1]
+      step with masks, linux: [2167.3, 517.3, 68.2, 1.4, 403.8]
       validation with masks, linux: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step with masks, windows: [2354.4, 610.0, 70.3, 3.1, 418.5]
+      step with masks, windows: [2448.1, 642.8, 70.1, 1.4, 417.2]
       validation with masks, windows: [97.0, 27.2, 1.0, 0.7, 10.4]
-      step, linux: [1913.1, 431.0, 62.2, 2.7, 398.6]
+      step, linux: [2006.8, 463.9, 62.0, 1.4, 397.6]
       validation, linux: [91.6, 25.6, 1.0, 5.6, 10.1]
-      step, windows: [2193.9, 556.6, 64.0, 2.7, 412.0]
+      step, windows: [2287.7, 589.4, 63.9, 1.4, 411.0]
       validation, windows: [91.6, 25.6, 1.0, 5.6, 10.1]
   cascade_vitdet_l:
     micro_batch_size: 1
-    checkpointing: 8
+    checkpointing: 9
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 5.98
+    reserved_gib: 5.81
     host_gib: 4.0
     transfer_seconds: 2.63
-    gflop_per_image: 12909
+    gflop_per_image: 12983
     million_parameters: 361
     timing:
-      step with masks, linux: [4070.4, 907.3, 444.0, 11.7, 690.7]
+      step with masks, linux: [4190.0, 958.3, 444.7, 10.0, 696.0]
       validation with masks, linux: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step with masks, windows: [4428.8, 1238.5, 451.4, 11.7, 744.2]
+      step with masks, windows: [4548.4, 1289.4, 452.1, 10.0, 749.5]
       validation with masks, windows: [163.2, 54.5, 1.3, 0.7, 12.8]
-      step, linux: [3909.2, 853.6, 436.8, 10.8, 677.8]
+      step, linux: [4028.8, 904.6, 437.6, 10.0, 683.7]
       validation, linux: [157.9, 52.9, 1.3, 5.6, 12.5]
-      step, windows: [4267.6, 1184.8, 444.2, 10.8, 731.3]
+      step, windows: [4387.2, 1235.7, 445.1, 10.0, 737.3]
       validation, windows: [157.9, 52.9, 1.3, 5.6, 12.5]
   cascade_vitdet_h:
     micro_batch_size: 1
     checkpointing: 27
     optimizer_state: host
     offload_gradients: true
-    reserved_gib: 5.91
+    reserved_gib: 5.9
     host_gib: 7.7
     transfer_seconds: 5.03
     gflop_per_image: 24338
     million_parameters: 691
     timing:
-      step with masks, linux: [6362.1, 1581.1, 782.0, 11.7, 829.2]
+      step with masks, linux: [6455.8, 1614.0, 781.8, 10.0, 827.9]
       validation with masks, linux: [253.3, 84.4, 1.6, 0.7, 14.3]
-      step with masks, windows: [6657.9, 2144.6, 798.5, 11.7, 948.4]
+      step with masks, windows: [6751.6, 2177.5, 798.4, 10.0, 947.1]
       validation with masks, windows: [253.3, 84.4, 1.6, 0.7, 14.3]
       step, linux: [6321.8, 1556.3, 772.9, 10.0, 803.7]
       validation, linux: [247.9, 82.8, 1.5, 5.6, 14.1]
@@ -140,7 +140,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 2.19
+    reserved_gib: 2.13
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 260
@@ -155,7 +155,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.74
+    reserved_gib: 5.76
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 1581
@@ -170,7 +170,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.87
+    reserved_gib: 5.74
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 4173
@@ -185,7 +185,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.94
+    reserved_gib: 5.95
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 291
@@ -200,7 +200,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.42
+    reserved_gib: 5.43
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 468
@@ -215,7 +215,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.49
+    reserved_gib: 5.51
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 598
@@ -230,7 +230,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.23
+    reserved_gib: 5.25
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 824
@@ -245,7 +245,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.96
+    reserved_gib: 5.97
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 418
@@ -260,7 +260,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.91
+    reserved_gib: 5.9
     host_gib: 0.1
     transfer_seconds: 0.02
     gflop_per_image: 681
@@ -275,7 +275,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 5.35
+    reserved_gib: 5.36
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1020
@@ -290,7 +290,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 4.43
+    reserved_gib: 4.44
     host_gib: 0.1
     transfer_seconds: 0.03
     gflop_per_image: 1293
@@ -305,7 +305,7 @@ presets:
     checkpointing: none
     optimizer_state: fp32
     offload_gradients: false
-    reserved_gib: 3.82
+    reserved_gib: 3.83
     host_gib: 0.0
     transfer_seconds: 0.0
     gflop_per_image: 535
