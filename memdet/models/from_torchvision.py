@@ -14,10 +14,12 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from memdet.errors import ConfigError
 from memdet.execution import Execution
 from memdet.models.inputs import upload
+from memdet.models.overlap import ignored_regions
 from memdet.models.pretrained.by_name import load_by_name, read_source
 from memdet.models.pretrained.sources import Pretrained
 from memdet.models.protocol import DetectionModel
 from memdet.models.recomputing import CurrentPass, find_blocks, is_trained
+from memdet.models.torchvision_ignoring import IgnoredRegions
 from memdet.structures import BoxMasks, ImageMasks, Instances, Sample
 
 # The submodules of torchvision's detectors that hold layers and no loss, besides the backbone's blocks.
@@ -38,6 +40,7 @@ class TorchvisionDetector(DetectionModel):
             del self._arguments["model"]
         self.network: Any = model
         self._first_label = _first_label(model, num_classes)
+        self._ignored = IgnoredRegions(model)
 
         transform: Any = getattr(model, "transform", None)
         self._keeps_sizes = isinstance(transform, GeneralizedRCNNTransform) and transform.fixed_size is None
@@ -63,6 +66,7 @@ class TorchvisionDetector(DetectionModel):
         self, samples: Sequence[Sample], normalisers: Sequence[float], execution: Execution
     ) -> dict[str, Tensor]:
         images = [self._as_floats(sample.image) for sample in samples]
+        self._ignored.boxes = self._ignored_boxes(samples)
         losses = self.network(images, [self._target(sample) for sample in samples])
         # The network averages over its pass, so each pass counts by its share of the step's images.
         share_of_step = len(samples) / normalisers[0]
@@ -90,6 +94,12 @@ class TorchvisionDetector(DetectionModel):
     def _as_floats(self, image: Tensor) -> Tensor:
         """Return a uint8 image on the device, from 0 to 1."""
         return upload(image, self.device).to(next(self.parameters()).dtype) / 255
+
+    def _ignored_boxes(self, samples: Sequence[Sample]) -> Tensor | None:
+        regions = ignored_regions(samples)
+        if regions is None or not self._keeps_sizes:  # a network that resizes would move only the objects' boxes
+            return None
+        return upload(regions, self.device)
 
     def _target(self, sample: Sample) -> dict[str, Tensor]:
         instances = sample.instances

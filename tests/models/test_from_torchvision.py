@@ -63,6 +63,51 @@ def test_the_losses_and_detections_are_the_networks_own(name):
     assert found.classes.equal(theirs["labels"][is_object] - 1)
 
 
+def class_gradients(name, sample):
+    """Return the gradient of each stage's class logits, which is zero for a candidate that is not learned from."""
+    model, gradients = built(name), []
+    network = model.network
+
+    def keep(logits):
+        logits.register_hook(lambda gradient: gradients.append(gradient.flatten()))
+
+    if hasattr(network, "rpn"):
+        network.rpn.head.cls_logits.register_forward_hook(lambda _, __, logits: keep(logits))
+        network.roi_heads.box_predictor.cls_score.register_forward_hook(lambda _, __, logits: keep(logits))
+    else:
+        network.head.classification_head.register_forward_hook(lambda _, __, logits: keep(logits))
+    losses = model.pass_losses([sample], [1], Execution())
+    assert all(loss.isfinite() for loss in losses.values()), losses
+    sum(losses.values()).backward()
+    return gradients
+
+
+@pytest.mark.parametrize("name", own_detectors.TORCHVISION)
+def test_an_ignored_region_is_not_learned_as_background_and_an_object_in_it_is_still_learned(name):
+    sample = tiny.relabelled(tiny.sample(1), boxes=torch.tensor([[24.0, 24, 40, 40]]))
+    plain = class_gradients(name, sample)
+    ignoring = class_gradients(name, replace(sample, ignored=torch.tensor([[-99.0, -99, 199, 199]])))
+    for with_background, without in zip(plain, ignoring, strict=True):
+        assert 0 < without.count_nonzero() < with_background.count_nonzero() / 2
+
+    far_away = class_gradients(name, replace(sample, ignored=torch.tensor([[500.0, 500, 600, 600]])))
+    torch.testing.assert_close(far_away, plain)
+
+
+@pytest.mark.parametrize("name", own_detectors.TORCHVISION)
+def test_an_image_that_is_all_ignored_has_a_finite_loss(name):
+    sample = replace(tiny.sample(0), ignored=torch.tensor([[-99.0, -99, 199, 199]]))
+    logits_of_one_candidate = 4
+    for gradient in class_gradients(name, sample):
+        assert gradient.count_nonzero() <= logits_of_one_candidate
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "fcos"])
+def test_a_run_on_tiles_is_planned_with_its_ignored_regions(name, tmp_path):
+    data = tiny.scenes(tmp_path / "data", train=4, val=1)
+    assert memdet.plan(name, gpu=8, data=data, image_size=64, overrides={"train.tile_size": 32}).fits
+
+
 @pytest.mark.parametrize("name", own_detectors.TORCHVISION)
 def test_with_frozen_batch_norm_only_retinanet_is_free_of_the_split(name):
     model = built(name)

@@ -1,0 +1,75 @@
+"""Keeping torchvision's detectors from learning crowds, and objects that a tile cuts off, as background.
+
+They have no notion of an ignored region. So the methods in which they label their candidates are wrapped: those of the
+R-CNNs' two stages, and that of the head of RetinaNet and FCOS.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.fcos import FCOSHead
+from torchvision.models.detection.retinanet import RetinaNetHead
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+from memdet.models.overlap import mostly_inside
+
+# As an R-CNN labels an anchor or a proposal.
+BACKGROUND = 0
+NOT_SAMPLED = -1
+CERTAIN_BACKGROUND = -100.0  # a logit whose loss as background is zero
+
+Boxes = Sequence[Tensor]  # (N, 4) for each image
+Labels = list[Tensor]  # (N,) for each image
+
+
+class IgnoredRegions:
+    """Makes a network leave out of its losses the background candidates that lie mostly inside `boxes`."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.boxes: Tensor | None = None  # (B, M, 4), to be set before each pass
+        for part in network.modules():
+            if isinstance(part, RegionProposalNetwork):
+                self._wrap(part, "assign_targets_to_anchors", self._label_anchors)
+            elif isinstance(part, RoIHeads):
+                self._wrap(part, "assign_targets_to_proposals", self._label_proposals)
+            elif isinstance(part, RetinaNetHead | FCOSHead):
+                self._wrap(part, "compute_loss", self._dense_losses)
+
+    @staticmethod
+    def _wrap(part: nn.Module, method: str, wrapper: Callable[..., Any]) -> None:
+        setattr(part, method, partial(wrapper, getattr(part, method)))
+
+    def _label_anchors(self, assign: Callable[..., Any], anchors: Boxes, targets: Any) -> tuple[Labels, Boxes]:
+        labels, matched_boxes = assign(anchors, targets)
+        return self._unsampled(labels, anchors), matched_boxes
+
+    def _label_proposals(self, assign: Callable[..., Any], proposals: Boxes, *objects: Any) -> tuple[Labels, Labels]:
+        matches, labels = assign(proposals, *objects)
+        return matches, self._unsampled(labels, proposals)
+
+    def _unsampled(self, labels: Labels, candidates: Boxes) -> Labels:
+        if self.boxes is None:
+            return labels
+        kept = []
+        for image_labels, image_candidates, regions in zip(labels, candidates, self.boxes, strict=True):
+            is_ignored = (image_labels == BACKGROUND) & mostly_inside(image_candidates, regions)
+            # A stage's mean loss is NaN with nothing to sample, so the last candidate stays. That is the weakest
+            # proposal, or the anchor in a corner.
+            is_ignored[-1:] = False
+            kept.append(image_labels.masked_fill(is_ignored, NOT_SAMPLED))
+        return kept
+
+    def _dense_losses(
+        self, compute: Callable[..., Any], targets: Any, outputs: dict[str, Tensor], anchors: Boxes, matches: Labels
+    ) -> dict[str, Tensor]:
+        """FCOS has no label for an anchor to leave out, so such an anchor is given the answer that costs nothing."""
+        if self.boxes is not None:
+            is_unmatched = torch.stack(matches) < 0  # (B, A)
+            is_ignored = is_unmatched & mostly_inside(torch.stack(list(anchors)), self.boxes)
+            logits = outputs["cls_logits"].masked_fill(is_ignored[..., None], CERTAIN_BACKGROUND)  # (B, A, K)
+            outputs = outputs | {"cls_logits": logits}
+        return compute(targets, outputs, anchors, matches)
