@@ -19,6 +19,7 @@ SPLIT_ROWS = {
     "background_images": "  with no object",
     "objects": "objects",
     "masks": "  with a mask",
+    "turned": "  with a turned box",
     "crowd": "  crowd regions",
 }
 SIZE_ROWS = {"image_width": "image width", "image_height": "image height", "object_size": "object, sqrt(w*h)"}
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from memdet.data.annotations.records import Dataset
-    from memdet.data.checks.labels import check_dataset
+    from memdet.data.checks.labels import check_dataset, check_trainable
     from memdet.data.checks.preview import sheet_path, write_sheet
     from memdet.data.checks.scan import survey_images
     from memdet.data.checks.statistics import summarise, tile_choices
@@ -64,6 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
     survey = survey_images(dataset, progress=True)
     splitting = split_images(survey)
     problems = [*check_dataset(dataset, survey), *splitting.problems]
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if dataset.options.skip_bad_images:
+        errors = [error for error in errors if error.kind not in IMAGE_ERRORS]
+    if not errors:  # the images that are skipped may have held all the objects
+        errors = check_trainable(dataset.source, splitting.splits)
+        problems += errors
     has_sheet = write_sheet(survey, problems, sheet)
 
     summary = summarise(survey.dataset, problems)
@@ -75,7 +82,6 @@ def run(arguments: argparse.Namespace) -> int:
         "on_training_images": sorted(splitting.on_training_images),
         "notes": splitting.notes,
     }
-    errors = [problem for problem in problems if problem.severity == "error"]
     if arguments.json:
         print(json.dumps(summary, indent=2))
     else:
@@ -156,7 +162,10 @@ def _verdict(summary: dict[str, Any], errors: list[Problem]) -> Iterator[str]:
     if summary["sheet"]:
         yield f"Samples with their labels drawn: {summary['sheet']}"
     if not errors:
-        yield " ".join(["Ready to train.", *summary["scoring"]["notes"]])
+        ready = "Ready to train."
+        if any(problem["kind"] in IMAGE_ERRORS for problem in summary["problems"]):
+            ready = "Ready to train, without the images that are missing or bad."
+        yield " ".join([ready, *summary["scoring"]["notes"]])
         return
     noun = "errors" if len(errors) > 1 else "error"
     yield f"Not ready to train: {len(errors):,} {noun}."

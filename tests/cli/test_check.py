@@ -15,6 +15,12 @@ from memdet.data.annotations.drawing import class_color
 from memdet.data.datasets.demo import write_scenes
 
 
+CVAT_WITH_ONE_TURNED_BOX = """<annotations><image id="0" name="images/train/a.png" width="40" height="30">
+<box label="cat" xtl="5" ytl="10" xbr="25" ybr="15" rotation="20.00"/>
+<box label="cat" xtl="5" ytl="20" xbr="25" ybr="25"/>
+</image></annotations>"""
+
+
 def check(capsys, *arguments):
     status = main(["check", *map(str, arguments)])
     output = capsys.readouterr()
@@ -51,6 +57,28 @@ def test_problems_are_grouped_with_file_and_line_and_exit_2(tmp_path, capsys):
         ("missing-image", "error", None),
         ("clipped-box", "repaired", 1),
     ]
+
+
+def test_bad_images_that_training_would_skip_stop_nothing_unless_none_is_left(tmp_path, capsys):
+    write_yolo(tmp_path)
+    skip = "dataloader.dataset.skip_bad_images=True"
+    (tmp_path / "images/train/a.png").write_bytes(b"not an image")
+    assert check(capsys, tmp_path)[0] == 2
+    status, text = check(capsys, tmp_path, skip)
+    assert status == 0 and "a.png" in text and "Ready to train, without the images" in text and skip not in text
+
+    (tmp_path / "images/train/b.png").write_bytes(b"not an image")
+    status, text = check(capsys, tmp_path, skip)
+    assert status == 2 and "[nothing-to-learn]" in text and skip not in text
+
+
+def test_turned_boxes_are_counted(tmp_path, capsys):
+    write_yolo(tmp_path)
+    assert "turned" not in check(capsys, tmp_path)[1].replace(str(tmp_path), "")
+    write(tmp_path / "annotations.xml", CVAT_WITH_ONE_TURNED_BOX)
+    (split,) = check(capsys, tmp_path / "annotations.xml", "--json")[1]["splits"].values()
+    assert (split["objects"], split["turned"]) == (2, 1)
+    assert "with a turned box" in check(capsys, tmp_path / "annotations.xml")[1]
 
 
 def test_doubtful_labels_are_warnings_that_do_not_stop_training(tmp_path, capsys):

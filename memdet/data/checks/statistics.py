@@ -77,6 +77,7 @@ def _count(records: Records, classes: list[str]) -> dict[str, Any]:
         "images": len(records),
         "objects": len(records.class_ids),
         "masks": int(records.has_mask.sum()),
+        "turned": int(records.is_turned.sum()),
         "crowd": int(records.crowd.sum()),
         "background_images": int((records.object_counts == 0).sum()),
         "per_class": dict(zip(classes, per_class, strict=True)),
