@@ -14,7 +14,6 @@ from memdet.cli import main
 from memdet.data.annotations.drawing import class_color
 from memdet.data.datasets.demo import write_scenes
 
-
 CVAT_WITH_ONE_TURNED_BOX = """<annotations><image id="0" name="images/train/a.png" width="40" height="30">
 <box label="cat" xtl="5" ytl="10" xbr="25" ybr="15" rotation="20.00"/>
 <box label="cat" xtl="5" ytl="20" xbr="25" ybr="25"/>
