@@ -43,7 +43,8 @@ class TorchvisionDetector(DetectionModel):
         self._ignored = IgnoredRegions(model)
 
         transform: Any = getattr(model, "transform", None)
-        self._keeps_sizes = isinstance(transform, GeneralizedRCNNTransform) and transform.fixed_size is None
+        self._fixed_size = getattr(transform, "fixed_size", None)  # the (width, height) that SSD resizes all images to
+        self._keeps_sizes = isinstance(transform, GeneralizedRCNNTransform) and self._fixed_size is None
         if self._keeps_sizes:
             transform.resize = _not_resized
             transform.postprocess = _not_pasted
@@ -97,7 +98,13 @@ class TorchvisionDetector(DetectionModel):
 
     def _ignored_boxes(self, samples: Sequence[Sample]) -> Tensor | None:
         regions = ignored_regions(samples)
-        if regions is None or not self._keeps_sizes:  # a network that resizes would move only the objects' boxes
+        if regions is None:
+            return None
+        if self._fixed_size is not None:  # the network scales only the objects' boxes with the image
+            height, width = samples[0].size
+            scale_x, scale_y = self._fixed_size[0] / width, self._fixed_size[1] / height
+            regions = regions * np.array([scale_x, scale_y, scale_x, scale_y], np.float32)
+        elif not self._keeps_sizes:  # a transform of the user's own, which may move the image in any way
             return None
         return upload(regions, self.device)
 

@@ -1,7 +1,7 @@
 """Keeping torchvision's detectors from learning crowds, and objects that a tile cuts off, as background.
 
 They have no notion of an ignored region. So the methods in which they label their candidates are wrapped: those of the
-R-CNNs' two stages, and that of the head of RetinaNet and FCOS.
+R-CNNs' two stages, that of the head of RetinaNet and FCOS, and SSD's own.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,13 +14,14 @@ from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.models.detection.ssd import SSD
 
 from memdet.models.overlap import mostly_inside
 
 # As an R-CNN labels an anchor or a proposal.
 BACKGROUND = 0
 NOT_SAMPLED = -1
-CERTAIN_BACKGROUND = -100.0  # a logit whose loss as background is zero
+NO_OBJECT = -100.0  # a class's logit whose loss as background is zero
 
 Boxes = Sequence[Tensor]  # (N, 4) for each image
 Labels = list[Tensor]  # (N,) for each image
@@ -37,7 +38,9 @@ class IgnoredRegions:
             elif isinstance(part, RoIHeads):
                 self._wrap(part, "assign_targets_to_proposals", self._label_proposals)
             elif isinstance(part, RetinaNetHead | FCOSHead):
-                self._wrap(part, "compute_loss", self._dense_losses)
+                self._wrap(part, "compute_loss", partial(self._dense_losses, has_background_class=False))
+            elif isinstance(part, SSD):
+                self._wrap(part, "compute_loss", partial(self._dense_losses, has_background_class=True))
 
     @staticmethod
     def _wrap(part: nn.Module, method: str, wrapper: Callable[..., Any]) -> None:
@@ -64,12 +67,21 @@ class IgnoredRegions:
         return kept
 
     def _dense_losses(
-        self, compute: Callable[..., Any], targets: Any, outputs: dict[str, Tensor], anchors: Boxes, matches: Labels
+        self,
+        compute: Callable[..., Any],
+        targets: Any,
+        outputs: dict[str, Tensor],
+        anchors: Boxes,
+        matches: Labels,
+        has_background_class: bool,
     ) -> dict[str, Tensor]:
-        """FCOS has no label for an anchor to leave out, so such an anchor is given the answer that costs nothing."""
+        """FCOS and SSD have no label for an anchor to leave out, so it is given the answer that costs nothing."""
         if self.boxes is not None:
             is_unmatched = torch.stack(matches) < 0  # (B, A)
             is_ignored = is_unmatched & mostly_inside(torch.stack(list(anchors)), self.boxes)
-            logits = outputs["cls_logits"].masked_fill(is_ignored[..., None], CERTAIN_BACKGROUND)  # (B, A, K)
-            outputs = outputs | {"cls_logits": logits}
+            logits = outputs["cls_logits"]  # (B, A, K)
+            background = logits.new_full(logits.shape[-1:], NO_OBJECT)
+            if has_background_class:
+                background[:1] = 0
+            outputs = outputs | {"cls_logits": torch.where(is_ignored[..., None], background, logits)}
         return compute(targets, outputs, anchors, matches)

@@ -102,6 +102,29 @@ def test_an_image_that_is_all_ignored_has_a_finite_loss(name):
         assert gradient.count_nonzero() <= logits_of_one_candidate
 
 
+def test_ssd_mines_no_background_from_an_ignored_region_of_the_image_that_it_resized():
+    torch.manual_seed(0)
+    backbone = torch.nn.Conv2d(3, 8, kernel_size=8, stride=8)
+    backbone.out_channels = [8]
+    anchors = detection.anchor_utils.DefaultBoxGenerator([[2]], scales=[0.1, 0.15])
+    network = detection.ssd.SSD(backbone, anchors, size=(192, 32), num_classes=4)
+    model = memdet.TorchvisionDetector(network, num_classes=3, image_size=96)
+    logits = []
+    network.head.classification_head.register_forward_hook(lambda _, __, output: logits.append(output))
+
+    def learned_columns(sample):
+        """Return those of the 24 columns of anchors whose classes get a gradient."""
+        loss = model.pass_losses([sample], [1], Execution())["classification"]
+        (gradient,) = torch.autograd.grad(loss, logits[-1])
+        return gradient.reshape(4, 24, -1).any(dim=2).any(dim=0).nonzero().flatten()
+
+    boxes = torch.tensor([[80.0, 20, 90, 28], [82, 40, 92, 48], [78, 50, 88, 58]])
+    sample = tiny.relabelled(tiny.sample(3), boxes=boxes)
+    left_three_quarters = torch.tensor([[-99.0, -99, 72, 199]])
+    assert learned_columns(sample).min() < 12
+    assert learned_columns(replace(sample, ignored=left_three_quarters)).min() >= 17
+
+
 @pytest.mark.parametrize("name", ["faster_rcnn", "fcos"])
 def test_a_run_on_tiles_is_planned_with_its_ignored_regions(name, tmp_path):
     data = tiny.scenes(tmp_path / "data", train=4, val=1)
