@@ -67,8 +67,8 @@ class TorchvisionDetector(DetectionModel):
         self, samples: Sequence[Sample], normalisers: Sequence[float], execution: Execution
     ) -> dict[str, Tensor]:
         images = [self._as_floats(sample.image) for sample in samples]
-        self._ignored.boxes = self._ignored_boxes(samples)
-        losses = self.network(images, [self._target(sample) for sample in samples])
+        targets = [self._target(sample) for sample in samples]
+        losses = self._ignored.losses(self.network, images, targets, self._ignored_boxes(samples))
         # The network averages over its pass, so each pass counts by its share of the step's images.
         share_of_step = len(samples) / normalisers[0]
         return {name: loss * share_of_step for name, loss in losses.items()}

@@ -71,6 +71,7 @@ def ignored_regions(samples: Sequence[Sample]) -> NDArray[np.float32] | None:
 
 def mostly_inside(candidates: Tensor, regions: Tensor) -> Tensor:
     """Return which of (B, A, 4) or (A, 4) candidates lie mostly inside one of their image's (B, M, 4) regions."""
+    candidates = candidates.float()  # in fp16, the area of a large anchor would overflow
     largest_intersection = candidates.new_zeros(())
     for _, intersection in intersections(candidates, regions):
         largest_intersection = torch.maximum(largest_intersection, intersection.amax(dim=-2))

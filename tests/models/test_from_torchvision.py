@@ -16,6 +16,7 @@ from memdet.engine.split_check import check_split
 from memdet.engine.step import TrainStep
 from memdet.errors import ConfigError, InputError
 from memdet.execution import DeviceProfile, Execution
+from memdet.models.overlap import mostly_inside
 from memdet.models.pretrained.sources import Pretrained
 from memdet.runs.description import RunDescription
 
@@ -95,11 +96,15 @@ def test_an_ignored_region_is_not_learned_as_background_and_an_object_in_it_is_s
 
 
 @pytest.mark.parametrize("name", own_detectors.TORCHVISION)
-def test_an_image_that_is_all_ignored_has_a_finite_loss(name):
+def test_an_image_that_is_all_ignored_teaches_nothing(name):
     sample = replace(tiny.sample(0), ignored=torch.tensor([[-99.0, -99, 199, 199]]))
-    logits_of_one_candidate = 4
     for gradient in class_gradients(name, sample):
-        assert gradient.count_nonzero() <= logits_of_one_candidate
+        assert not gradient.any()
+
+
+def test_large_anchors_are_ignored_in_fp16_too():
+    anchors = torch.tensor([[0, 0, 512, 512], [400, 400, 912, 912]], dtype=torch.float16)
+    assert mostly_inside(anchors, torch.tensor([[0.0, 0, 640, 640]])).tolist() == [True, False]
 
 
 def test_ssd_mines_no_background_from_an_ignored_region_of_the_image_that_it_resized():
