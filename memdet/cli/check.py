@@ -10,7 +10,7 @@ from typing import Any
 from memdet.cli.dataset_options import OPTION_FLAGS, add_dataset_options, dataset_keys, dataset_sources
 from memdet.cli.selection import know_registered_names
 from memdet.data.options import DatasetOptions
-from memdet.data.problems import IMAGE_ERRORS, PROBLEMS_PAGE, Problem, by_kind, heading
+from memdet.data.problems import IMAGE_ERRORS, PROBLEMS_PAGE, Problem, by_kind, heading, stopping_errors
 from memdet.errors import DataError
 
 SHOWN_PER_KIND = 10
@@ -65,9 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     survey = survey_images(dataset, progress=True)
     splitting = split_images(survey)
     problems = [*check_dataset(dataset, survey), *splitting.problems]
-    errors = [problem for problem in problems if problem.severity == "error"]
-    if dataset.options.skip_bad_images:
-        errors = [error for error in errors if error.kind not in IMAGE_ERRORS]
+    errors = stopping_errors(problems, dataset.options.skip_bad_images)
     if not errors:  # the images that are skipped may have held all the objects
         errors = check_trainable(dataset.source, splitting.splits)
         problems += errors

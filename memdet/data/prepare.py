@@ -14,7 +14,7 @@ from memdet.data.checks.statistics import densest
 from memdet.data.datasets.catalog import Sources, read_dataset
 from memdet.data.loading.workers import exit_if_reimported
 from memdet.data.options import DEFAULTS, DatasetOptions
-from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading, refuse
+from memdet.data.problems import IMAGE_ERRORS, Problem, by_kind, heading, refuse, stopping_errors
 from memdet.data.progress import waiting
 from memdet.data.splits.splitting import Splitting, split_images
 
@@ -92,10 +92,7 @@ def prepare_data(
     options = survey.dataset.options  # the survey has settled `levels=auto`
 
     problems = check_dataset(dataset, survey)
-    errors = [problem for problem in problems if problem.severity == "error"]
-    if options.skip_bad_images:
-        errors = [error for error in errors if error.kind not in IMAGE_ERRORS]
-    refuse(dataset.source, errors)
+    refuse(dataset.source, stopping_errors(problems, options.skip_bad_images))
 
     splitting = split_images(survey)
     refuse(dataset.source, check_trainable(dataset.source, splitting.splits))  # bad images have been left out since

@@ -135,6 +135,14 @@ def heading(kind: str, count: int) -> str:
     return f"{title[0].upper()}{title[1:]} ({count:,})"
 
 
+def stopping_errors(problems: Iterable[Problem], skip_bad_images: bool) -> list[Problem]:
+    """Return the errors, without those whose image will be left out."""
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if skip_bad_images:
+        return [error for error in errors if error.kind not in IMAGE_ERRORS]
+    return errors
+
+
 def refuse(source: str, errors: Iterable[Problem]) -> None:
     """Raise one DataError that lists `errors`, if there are any."""
     groups = by_kind(errors)

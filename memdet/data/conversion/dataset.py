@@ -16,7 +16,7 @@ from memdet.data.conversion.output import Content, other_data_in, write_dataset
 from memdet.data.formats.shared.losses import Loss
 from memdet.data.formats.shared.writing import Contents, FilePerImageWriter, LabelledImage, Writer
 from memdet.data.prepare import MASKED_SHARE_FOR_A_MASK_HEAD, problem_notes
-from memdet.data.problems import IMAGE_ERRORS, in_archives, refuse
+from memdet.data.problems import IMAGE_ERRORS, in_archives, refuse, stopping_errors
 from memdet.errors import DataError, InputError
 
 # A conversion copies the pixels as they are, so how training would read them does not matter to it.
@@ -41,12 +41,8 @@ def convert_dataset(
     _require_apart(dataset, output)
     survey = survey_images(dataset, progress=progress)  # it also turns the labels of rotated photos upright
     problems = [problem for problem in (*dataset.problems, *survey.problems) if problem.kind not in PIXEL_PROBLEMS]
-    errors = [problem for problem in problems if problem.severity == "error"]
-    skipped = []
-    if dataset.options.skip_bad_images:
-        skipped = [error.file for error in errors if error.kind in IMAGE_ERRORS]
-        errors = [error for error in errors if error.kind not in IMAGE_ERRORS]
-    refuse(dataset.source, errors)
+    refuse(dataset.source, stopping_errors(problems, dataset.options.skip_bad_images))
+    skipped = [problem.file for problem in problems if problem.kind in IMAGE_ERRORS]
     splits = {name: records.without_files(set(skipped)) for name, records in survey.dataset.splits.items()}
     splits = {name: records for name, records in splits.items() if records}
     if not splits:
