@@ -122,7 +122,8 @@ class Graphs:
         if not self._graphs:
             gc.collect()  # an earlier run's graphs must not be destroyed during a capture
         try:
-            # Streams share no segments, so here the buffers cannot settle in one that a plain pass will need again.
+            # The allocator keeps separate segments for each stream. Made on this stream, the buffers cannot take a
+            # segment that a plain pass needs again.
             with torch.cuda.stream(self._stream):
                 return Graph(StaticPart(watcher.calls[0], self._static_slots, self._buffers), self._pool)
         except Exception as error:  # the driver, or any library that the model calls, may refuse a capture

@@ -192,10 +192,11 @@ def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
 
 @torch.enable_grad()
 def _take_cublas_workspaces(device: torch.device) -> None:
-    """Multiply two tiny matrices, forward and backward, so that cuBLAS takes its workspace for each of the two threads.
+    """Multiply two tiny matrices, so that cuBLAS takes its workspaces: this thread's, and that of autograd's thread.
 
-    It keeps them for the whole run. Taken in the middle of a pass, they could land in a large segment that happens to
-    be free, which could then never again hold the tensor that it was made for.
+    PyTorch 2.14 keeps them for the whole run. Taken in the middle of a pass, they could land in a large segment that
+    happens to be free, which could then never again hold the tensor that it was made for. With a bias, the product goes
+    through cuBLASLt, which may have a workspace of its own.
     """
     matrix = torch.ones(8, 8, device=device, requires_grad=True)
     torch.nn.functional.linear(matrix, matrix, bias=matrix[0]).sum().backward()
