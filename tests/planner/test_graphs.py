@@ -25,10 +25,11 @@ def test_graphs_take_memory_that_is_left_over_and_the_plan_counts_it(plain):
 
 
 def test_auto_changes_no_setting_to_make_room_and_true_does(plain):
-    limit = {"train.memory_limit": plain.peak_reserved_bytes}
+    half_a_batch_with_graphs = plan({"train.cuda_graphs": True}, micro_batch=2)
+    limit = {"train.memory_limit": half_a_batch_with_graphs.peak_reserved_bytes}
     automatic, wanted = plan(limit), plan(limit | {"train.cuda_graphs": True})
     assert automatic.memory == plain.memory and "more than is left over" in automatic.without_graphs_because
-    assert wanted.fits and wanted.cuda_graphs and wanted.micro_batch_size < plain.micro_batch_size
+    assert wanted.fits and wanted.cuda_graphs and wanted.micro_batch_size == 2 < plain.micro_batch_size
 
 
 def test_recomputation_rules_graphs_out():
