@@ -1,15 +1,16 @@
 """Oriented boxes against upright ones: what `vitdet_s` learns of the cars in hit-uav, and what a step costs.
 
-    python benchmarks/oriented.py accuracy [--test] [--keep FOLDER] [--set KEY=VALUE ...]
+    python benchmarks/oriented.py accuracy [--test] [--seeds SEED ...] [--keep FOLDER] [--set KEY=VALUE ...]
     python benchmarks/oriented.py cost
 
-`accuracy` trains the same recipe twice, on the oriented boxes and on their upright hulls, and scores the last weights.
+`accuracy` trains the same recipe on the oriented boxes and on their upright hulls, and scores the last weights.
 The dataset comes from MEMDET_TEST_DATA. A finished run in the --keep folder is scored without training it again.
 `cost` needs no GPU, since its figures are the planner's predictions.
 """
 
 import argparse
 import os
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,8 @@ RECIPE = [
     "model.anchor_size=12",
     "train.image_size=320",
     "train.tile_size=None",
-    "train.max_iter=300",
+    "dataloader.train.augmentation.vertical_flip=True",  # the views are from above
+    "train.max_iter=1200",
     "train.eval_period=0",
 ]
 KINDS = {"oriented": "obb", "upright": "bbox"}  # and the scores that each is judged by
@@ -38,18 +40,26 @@ COST_CASES = [
 ]
 
 
+def trained(kind: str, seed: int, data: Path, folder: Path, overrides: list[str]) -> Path:
+    run = folder / f"{kind}-{seed}"
+    if not (run / "model_final.safetensors").exists():
+        overrides = [*RECIPE, f"model.oriented={kind == 'oriented'}", f"train.seed={seed}", *overrides]
+        memdet.train("vitdet_s", data=data, output=run, overrides=overrides)
+    return run
+
+
 def accuracy(options: argparse.Namespace, folder: Path) -> None:
     data = Path(os.environ["MEMDET_TEST_DATA"], "hit-uav")
     splits = ["val", "test"] if options.test else ["val"]
     for kind in options.kinds:
-        run = folder / kind
-        if not (run / "model_final.safetensors").exists():
-            overrides = [*RECIPE, f"model.oriented={kind == 'oriented'}", *options.set]
-            memdet.train("vitdet_s", data=data, output=run, overrides=overrides)
+        runs = [trained(kind, seed, data, folder, options.set) for seed in options.seeds]
         for split in splits:
-            scores = memdet.evaluate(run, split=split, weights="final")
-            names = [f"{KINDS[kind]}/{name}" for name in ("AP", "AP50", "AP75")]
-            print(f"= {kind}, {split}:", *(f"{name} {scores[name]:.1f}" for name in names), sep="  ", flush=True)
+            scores_by_seed = [memdet.evaluate(run, split=split, weights="final") for run in runs]
+            for name in ("AP", "AP50", "AP75"):
+                key = f"{KINDS[kind]}/{name}"
+                values = [scores[key] for scores in scores_by_seed]
+                each = ", ".join(f"{value:.1f}" for value in values)
+                print(f"= {kind}, {split}: {key} {statistics.mean(values):.1f} ({each})", flush=True)
 
 
 def plan_of(preset: str, gpu: str, objects: int, oriented: bool) -> Plan:
@@ -77,7 +87,8 @@ def main() -> None:
     parser.add_argument("measure", choices=["accuracy", "cost"])
     parser.add_argument("--test", action="store_true", help="also score the test split; choose on val alone")
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS), help="the runs to train")
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for both runs")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="one run of each kind for each")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for all runs")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs")
     options = parser.parse_args()
     if options.measure == "cost":
