@@ -27,11 +27,16 @@ def check_pinning() -> None:
 
 @cache  # once for the process, and the library has to stay alive
 def _go_on_unpinned() -> torch.library.Library:
-    """PyTorch itself pins a few bytes for each `item` and `nonzero`. From now on those take a plain copy instead."""
+    """Replace the operators for which PyTorch itself pins a few bytes, with forms that need none."""
     logger.warning("The system refuses to pin memory, so copies to and from the card are slower.")
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         library.impl("_local_scalar_dense", lambda tensor: tensor.cpu().item(), "CUDA")
         library.impl("nonzero", lambda tensor: tensor.cpu().nonzero().to(tensor.device), "CUDA")
+        library.impl("_foreach_norm.Scalar", _norm_of_each, "CUDA")
     return library
+
+
+def _norm_of_each(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
