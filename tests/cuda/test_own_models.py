@@ -5,6 +5,8 @@ import json
 import pytest
 
 import memdet
+from memdet.devices import training_target
+from memdet.memory.trace.workspaces import cublas_bytes
 
 pytestmark = pytest.mark.cuda
 
@@ -19,7 +21,7 @@ def batch_norm_without_cudnn(simulated, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "fcos"])
-def test_a_torchvision_detector_trains_within_its_plan(name, data, tmp_path):
+def test_a_torchvision_detector_trains_within_its_plan(name, device, data, tmp_path):
     import own_detectors  # noqa: F401
     from run_checks import metrics
 
@@ -30,5 +32,7 @@ def test_a_torchvision_detector_trains_within_its_plan(name, data, tmp_path):
 
     plan = json.loads((run.folder / "plan.json").read_text(encoding="utf-8"))
     peaks = [line["peak_memory_bytes"] for line in metrics(run.folder) if "peak_memory_bytes" in line]
-    assert 0.5 * plan["peak_allocated_bytes"] < max(peaks) <= plan["peak_allocated_bytes"]
+    # The plan counts cuBLAS's workspaces for two threads, which torch 2.16 does not keep.
+    workspace_bytes = 2 * sum(cublas_bytes(training_target(device)))
+    assert 0.5 * (plan["peak_allocated_bytes"] - workspace_bytes) < max(peaks) <= plan["peak_allocated_bytes"]
     assert "bbox/AP" in run.scores
