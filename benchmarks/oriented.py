@@ -13,6 +13,7 @@ import os
 import statistics
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import memdet
 from memdet.planner.plan import Plan
@@ -57,7 +58,7 @@ def accuracy(options: argparse.Namespace, folder: Path) -> None:
             scores_by_seed = [memdet.evaluate(run, split=split, weights="final") for run in runs]
             for name in ("AP", "AP50", "AP75"):
                 key = f"{KINDS[kind]}/{name}"
-                values = [scores[key] for scores in scores_by_seed]
+                values = [cast(float, scores[key]) for scores in scores_by_seed]  # every split has cars
                 each = ", ".join(f"{value:.1f}" for value in values)
                 print(f"= {kind}, {split}: {key} {statistics.mean(values):.1f} ({each})", flush=True)
 
@@ -87,7 +88,7 @@ def main() -> None:
     parser.add_argument("measure", choices=["accuracy", "cost"])
     parser.add_argument("--test", action="store_true", help="also score the test split; choose on val alone")
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS), help="the runs to train")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="one run of each kind for each")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="one run of each kind for each")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for all runs")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs")
     options = parser.parse_args()
