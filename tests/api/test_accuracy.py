@@ -6,6 +6,7 @@ import memdet
 
 
 @pytest.mark.slow
+@pytest.mark.learning
 @pytest.mark.hub
 def test_vitdet_s_learns_blood_cells_in_a_short_run(real_data, tmp_path):
     overrides = {"train.image_size": 192, "train.max_iter": 150, "train.eval_period": 0, "train.device": "cpu"}

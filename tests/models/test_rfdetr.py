@@ -149,6 +149,7 @@ def test_a_file_of_the_published_shape_gives_the_detections_of_transformers(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.learning
 @pytest.mark.hub
 def test_it_overfits_eight_images_from_dinov2(tmp_path, no_report):
     still = {"size_steps": 0, "crop_probability": 0.0, "horizontal_flip": False}
