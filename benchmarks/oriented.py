@@ -28,7 +28,11 @@ RECIPE = [
     "train.max_iter=1200",
     "train.eval_period=0",
 ]
-KINDS = {"oriented": "obb", "upright": "bbox"}  # and the scores that each is judged by
+# The scores that are printed for each kind of run. An oriented run's `bbox` scores are those of its hulls.
+KINDS = {
+    "oriented": ["obb/AP", "obb/AP50", "obb/AP75", "bbox/AP50"],
+    "upright": ["bbox/AP", "bbox/AP50", "bbox/AP75"],
+}
 CROWD = 2000  # objects in one image or tile
 # A preset, a card, and the objects in the densest image.
 COST_CASES = [
@@ -56,8 +60,7 @@ def accuracy(options: argparse.Namespace, folder: Path) -> None:
         runs = [trained(kind, seed, data, folder, options.set) for seed in options.seeds]
         for split in splits:
             scores_by_seed = [memdet.evaluate(run, split=split, weights="final") for run in runs]
-            for name in ("AP", "AP50", "AP75"):
-                key = f"{KINDS[kind]}/{name}"
+            for key in KINDS[kind]:
                 values = [cast(float, scores[key]) for scores in scores_by_seed]  # every split has cars
                 each = ", ".join(f"{value:.1f}" for value in values)
                 print(f"= {kind}, {split}: {key} {statistics.mean(values):.1f} ({each})", flush=True)
